@@ -1,0 +1,39 @@
+"""What the engine is started with. The command line builds this; nothing below it reads flags."""
+
+from typing import Literal
+
+import msgspec
+
+MAX_SPECULATIVE_TOKENS = 7
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    model: str
+    """A hub name or a folder."""
+    served_name: str = ""
+    """The name under which kvd lists this model; `model` when empty."""
+    tokenizer: str | None = None
+    """Where the tokenizer for grammars comes from; None when there is no tokenizer."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    quantization: str | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    attention_backend: Literal["auto", "flashinfer", "triton"] = "auto"
+    enforce_eager: bool = False
+
+    max_model_len: int | None = None
+    """None takes the model's own limit."""
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    """None takes the device's default."""
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    """The size of the engine's own cache on each rank, in place of what `gpu_memory_utilization` leaves."""
+    num_speculative_tokens: int = 0
+    tensor_parallel_size: int = 1
+
+    kvd_dir: str | None = None
+    """The daemon to attach to. None starts a private one."""
+    kv_offloading_bytes: int | None = None
+    """The private daemon's pool. None fits the machine, and 0 runs without kvd."""

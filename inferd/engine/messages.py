@@ -1,0 +1,133 @@
+"""What the text process and the engine process say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 300
+MAX_STOP_TOKENS = 32
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    temperature: float = 0.0
+    top_k: int = 0
+    """0 keeps every token."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+
+
+class Request(msgspec.Struct, tag=True, kw_only=True):
+    """One sequence to generate. The sender has checked it against `EngineInfo` and the limits above."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    """At least 1, and prompt plus reply fit `max_model_len`."""
+    min_tokens: int = 0
+    sampling: Sampling = Sampling()
+    stop_token_ids: list[int] = []
+    """Includes the end-of-sequence ids, unless those are ignored."""
+    cache_salt: str = ""
+    resume_points: list[int] | None = None
+    """Prompt lengths that later prompts are likely to share, such as the start of the generation prompt.
+    A snapshot is kept at the last block boundary at or before each. None means the prompt's end."""
+    logprobs: int | None = None
+    """How many alternatives to report beside each generated token."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt, which is then computed whole."""
+    grammar: str | None = None
+
+
+class Stop(msgspec.Struct, tag=True):
+    """Ends a request from outside: a stop string matched, or the client left. Nothing more is sent for it."""
+
+    id: int
+    kept_tokens: int
+    """How many generated tokens the client was given."""
+
+
+class ResetPrefixCache(msgspec.Struct, tag=True):
+    call: int
+
+
+class GetStats(msgspec.Struct, tag=True):
+    call: int
+
+
+class Shutdown(msgspec.Struct, tag=True):
+    """Finishes the stores under way, then exits."""
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    """Of the model's own distribution, before temperature, penalties and masks."""
+
+    chosen: float
+    top_tokens: list[int]
+    top_values: list[float]
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    id: int
+    tokens: list[int]
+    """New since the last output. A stop token comes last, and is included."""
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """In the first output: one for each prompt token but the first."""
+    cached: dict[str, int] | None = None
+    """In the first output: the prompt tokens that were not computed, by tier (gpu, ram, disk, remote)."""
+
+
+class Outputs(msgspec.Struct, tag=True):
+    outputs: list[Output]
+
+
+class Stats(msgspec.Struct, kw_only=True):
+    running: int
+    waiting: int
+    transfers: int
+    """Lookups, loads and stores under way."""
+    kvd_attached: bool
+    units_total: dict[str, int]
+    """Pages or state slots, by cache group."""
+    units_in_use: dict[str, int]
+    """Those that a request or a transfer holds. All 0 when idle."""
+    cached_tokens: dict[str, int]
+    """By tier, since the start, like all that follow."""
+    lookup_stops: dict[str, int]
+    """Why each lookup's hit ended where it did."""
+    preemptions: int
+    failed_loads: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
+class Answer(msgspec.Struct, tag=True):
+    call: int
+    stats: Stats
+
+
+class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
+    """The engine's first message: it is ready."""
+
+    max_model_len: int
+    max_num_seqs: int
+    vocab_size: int
+    device: str
+
+
+class Failed(msgspec.Struct, tag=True):
+    """The engine's last message: it could not start, or cannot go on."""
+
+    message: str
+
+
+ToEngine = Request | Stop | ResetPrefixCache | GetStats | Shutdown
+FromEngine = Outputs | Answer | EngineInfo | Failed

@@ -1,0 +1,1 @@
+"""Model families. A family is one file that declares its cache groups and builds its layers."""

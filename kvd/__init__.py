@@ -1,0 +1,1 @@
+"""A KV cache daemon. Programs use `kvd.client`."""

@@ -1,0 +1,17 @@
+import os
+import shutil
+
+import pytest
+
+HAS_GPU = shutil.which("nvidia-smi") is not None and os.path.exists("/dev/nvidiactl")
+
+if not HAS_GPU:
+    # Triton reads this when a kernel is defined, so it is set before any test imports one.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# Tiny models gain nothing from threads, and the tests run side by side.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
