@@ -1,0 +1,179 @@
+"""The text process's handle on the engine's process."""
+
+import asyncio
+import itertools
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import AsyncGenerator, Callable
+from typing import Self
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from inferd.config import EngineConfig
+from inferd.engine.messages import (
+    Answer,
+    EngineInfo,
+    Failed,
+    FromEngine,
+    GetStats,
+    Output,
+    Outputs,
+    Request,
+    ResetPrefixCache,
+    Shutdown,
+    Stats,
+    Stop,
+    ToEngine,
+)
+from inferd.errors import StartupError
+
+SHUTDOWN_TIMEOUT_S = 20.0
+_LAST_WORDS_S = 0.2
+
+
+class EngineDeadError(Exception):
+    """The engine's process has ended."""
+
+
+class EngineClient:
+    """Make one with `start`. Once `failure` is done the engine is gone, and its result says why."""
+
+    info: EngineInfo
+
+    def __init__(self, process: asyncio.subprocess.Process, socket: zmq.asyncio.Socket) -> None:
+        loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[str] = loop.create_future()
+        self._ready: asyncio.Future[EngineInfo] = loop.create_future()
+        self._process = process
+        self._socket = socket
+        self._streams: dict[int, asyncio.Queue[Output]] = {}
+        self._calls: dict[int, asyncio.Future[Stats]] = {}
+        self._call_ids = itertools.count()
+        self._tasks = [loop.create_task(self._receive()), loop.create_task(self._watch())]
+
+    @classmethod
+    async def start(cls, config: EngineConfig) -> Self:
+        """Starts the engine and waits until it is ready. Raises `StartupError`."""
+        # The folder keeps other users out. The engine removes it as soon as it has connected.
+        folder = tempfile.mkdtemp(prefix="inferd-")
+        socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+        socket.hwm = socket.linger = 0  # The server's admission limit bounds these queues.
+        socket.bind(f"ipc://{folder}/engine")
+        # The engine ends when its stdin closes. Its own session keeps a terminal's Ctrl-C for the server to handle.
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "inferd.engine", msgspec.json.encode(config).decode(), f"{folder}/engine"),
+            stdin=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+        self = cls(process, socket)
+        try:
+            either: list[asyncio.Future] = [self._ready, self.failure]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if self.failure.done():
+                raise StartupError(self.failure.result())
+        except BaseException:
+            await self.close()
+            raise
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.info = self._ready.result()
+        return self
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """Yields outputs up to the one with `finish`. Closing it earlier cancels the request."""
+        if self.failure.done():
+            yield Output(request.id, [], "error", self.failure.result())
+            return
+        queue = self._streams[request.id] = asyncio.Queue()
+        self._send(request)
+        given = 0
+        try:
+            while True:
+                output = await queue.get()
+                given += len(output.tokens)
+                if output.finish:
+                    self._streams.pop(request.id, None)
+                yield output
+                if output.finish:
+                    return
+        finally:
+            self.stop(request.id, given)
+
+    def stop(self, request_id: int, kept_tokens: int) -> None:
+        """Ends a request of which the client keeps so many tokens. Its generator must not be read further."""
+        if self._streams.pop(request_id, None) is not None:
+            self._send(Stop(request_id, kept_tokens))
+
+    async def stats(self) -> Stats:
+        return await self._call(GetStats)
+
+    async def reset_prefix_cache(self) -> None:
+        """Returns when the stores under way are in kvd and the engine's own cache is empty."""
+        await self._call(ResetPrefixCache)
+
+    async def close(self) -> None:
+        assert self._process.stdin is not None
+        if self._ready.done() and not self.failure.done():
+            self._send(Shutdown())
+        else:
+            self._process.stdin.close()
+        try:
+            await asyncio.wait_for(self._process.wait(), SHUTDOWN_TIMEOUT_S)
+        except TimeoutError:
+            self._process.kill()
+            await self._process.wait()
+        self._fail("the engine was shut down")
+        for task in self._tasks:
+            task.cancel()
+        self._socket.close()
+
+    async def _call(self, kind: Callable[[int], ToEngine]) -> Stats:
+        if self.failure.done():
+            raise EngineDeadError(self.failure.result())
+        call = next(self._call_ids)
+        answer = self._calls[call] = asyncio.get_running_loop().create_future()
+        self._send(kind(call))
+        try:
+            return await answer
+        finally:
+            del self._calls[call]
+
+    def _send(self, message: ToEngine) -> None:
+        if not self.failure.done():
+            self._socket.send(msgspec.msgpack.encode(message))
+
+    async def _receive(self) -> None:
+        decoder = msgspec.msgpack.Decoder(FromEngine)
+        while True:
+            match decoder.decode(await self._socket.recv()):
+                case Outputs(outputs):
+                    for output in outputs:
+                        if (queue := self._streams.get(output.id)) is not None:
+                            queue.put_nowait(output)
+                case Answer(call, stats):
+                    if (answer := self._calls.get(call)) and not answer.done():
+                        answer.set_result(stats)
+                case EngineInfo() as info:
+                    self._ready.set_result(info)
+                case Failed(message):
+                    self._fail(message)
+
+    async def _watch(self) -> None:
+        status = await self._process.wait()
+        await asyncio.sleep(_LAST_WORDS_S)
+        cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        self._fail(f"the engine's process {cause}")
+
+    def _fail(self, message: str) -> None:
+        if self.failure.done():
+            return
+        self.failure.set_result(message)
+        for request_id, queue in self._streams.items():
+            queue.put_nowait(Output(request_id, [], "error", message))
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_exception(EngineDeadError(message))
