@@ -1,0 +1,41 @@
+"""The small operations between a model's matmuls: one launch each, computed in float32 and rounded once."""
+
+import functools
+from types import ModuleType
+from typing import Literal
+
+from torch import Tensor
+
+from inferd_kernels.fused import plain
+
+__all__ = ["add_rms_norm", "gated_activation", "gated_rms_norm", "rms_norm", "rope_table"]
+
+
+@functools.cache
+def _version(on_gpu: bool) -> ModuleType:
+    return plain
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
+    """Normalises the last axis and multiplies it by `weight + offset`, if there is a weight."""
+    return _version(x.is_cuda).rms_norm(x, weight, eps, offset)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + residual`, and that sum. Both are [T, H], and neither input changes."""
+    return _version(x.is_cuda).add_rms_norm(x, residual, weight, eps, offset)
+
+
+def gated_activation(gate_up: Tensor, activation: Literal["silu", "gelu_tanh"]) -> Tensor:
+    """activation(gate) * up, from [T, 2I] with the gate first to [T, I]."""
+    return _version(gate_up.is_cuda).gated_activation(gate_up, activation)
+
+
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """norm(x) * weight * silu(z) for each head, from [T, H, D] to [T, H * D]."""
+    return _version(x.is_cuda).gated_rms_norm(x, z, weight, eps)
+
+
+def rope_table(positions: Tensor, inverse_frequencies: Tensor) -> Tensor:
+    """The cosines and sines of each position's angles, as float32 [T, 2, frequencies]."""
+    return _version(positions.is_cuda).rope_table(positions, inverse_frequencies)

@@ -1,0 +1,36 @@
+"""The fused operations in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def normalised(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
+    """The RMS norm in float32, not yet rounded."""
+    if weight is not None:
+        weight = weight.float() + offset if offset else weight.float()
+    return functional.rms_norm(x.float(), x.shape[-1:], weight, eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    return normalised(x, weight, eps, offset).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps, offset), total
+
+
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    active = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    return active.mul_(up).to(gate_up.dtype)
+
+
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (normalised(x, weight, eps) * functional.silu(z.float())).to(x.dtype).flatten(1)
+
+
+def rope_table(positions: Tensor, inverse_frequencies: Tensor) -> Tensor:
+    angles = positions.float()[:, None] * inverse_frequencies.float()
+    return torch.stack((angles.cos(), angles.sin()), dim=1)
