@@ -1,0 +1,190 @@
+"""The daemon's settings. Flags override the environment (`KVD_*`), which overrides the TOML file."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvd.errors import KvdError
+from kvd.sizes import parse_size
+
+DEFAULT_DIRECTORY = Path("/dev/shm/kvd")
+MAX_CONFIG_BYTES = 1 << 16
+MAX_NUMA_NODE = 1023
+
+
+@dataclass(frozen=True)
+class Disk:
+    """A folder on one drive, and the most that kvd may keep in it."""
+
+    path: Path
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that `kvd.daemon.serve` needs."""
+
+    directory: Path = DEFAULT_DIRECTORY
+    ram_bytes: int | None = None
+    """None keeps the size of a pool that is already there, or else fits the machine."""
+    numa: str | tuple[int, ...] = "auto"
+    """The nodes to use, or "auto" or "off"."""
+    disks: tuple[Disk, ...] = ()
+    compression: str = "none"
+    """Of the disk tier: "none" or "zstd"."""
+    remote: str | None = field(default=None, repr=False)  # The URL may hold a password.
+    remote_compression: str = "zstd"
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("expected some text")
+    return value
+
+
+def _path(value: object) -> Path:
+    return Path(os.path.expanduser(_text(value))).absolute()
+
+
+def _size(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError('expected a size such as "500G"')
+    size_bytes = parse_size(str(value))
+    if size_bytes < 1 << 20:
+        raise ValueError(f'{size_bytes} bytes is less than 1 MiB; give a unit, as in "500G"')
+    return size_bytes
+
+
+def _several(read: Callable[[object], Any]) -> Callable[[object], list[Any]]:
+    return lambda value: [read(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _compression(value: object) -> str:
+    name = _text(value).strip().lower()
+    if name not in ("none", "off", "zstd"):
+        raise ValueError(f"expected none or zstd, not {name[:40]!r}")
+    return "zstd" if name == "zstd" else "none"
+
+
+def _numa(value: object) -> str | tuple[int, ...]:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip().lower()
+    if text in ("auto", "off"):
+        return text
+    nodes: set[int] = set()
+    for item in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item.strip())
+        if match is None or not int(match[1]) <= int(match[2] or match[1]) <= MAX_NUMA_NODE:
+            raise ValueError(f"expected auto, off or a list of nodes such as 0,2-3, not {text[:40]!r}")
+        nodes.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return tuple(sorted(nodes))
+
+
+def _port(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or not 0 < int(str(value)) < 65536:
+        raise ValueError(f"expected a port from 1 to 65535, not {str(value)[:40]!r}")
+    return int(str(value))
+
+
+# A setting's name -> its field and its reader. The name is also the flag and, in capitals, the variable.
+_READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
+    "dir": ("directory", _path),
+    "ram": ("ram_bytes", _size),
+    "numa": ("numa", _numa),
+    "disk": ("disk_paths", _several(_path)),
+    "disk-size": ("disk_sizes", _several(_size)),
+    "compression": ("compression", _compression),
+    "remote": ("remote", _text),
+    "remote-compression": ("remote_compression", _compression),
+    "metrics-host": ("metrics_host", _text),
+    "metrics-port": ("metrics_port", _port),
+}
+_VARIABLES = {"KVD_" + name.upper().replace("-", "_"): name for name in _READERS}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that `word` is most likely a misspelling of."""
+    return difflib.get_close_matches(word[:100], list(choices), n=1, cutoff=0)[0]
+
+
+def _read(name: str, value: object, origin: str) -> tuple[str, Any]:
+    target, reader = _READERS[name]
+    try:
+        return target, reader(value)
+    except ValueError as error:
+        raise KvdError(f"{origin}: {error}") from None
+
+
+def _parse_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise KvdError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES} bytes for a settings file")
+        # Editors on Windows write byte order marks, and PowerShell writes UTF-16.
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise KvdError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise KvdError(f"{path} is not UTF-8 text") from None
+    except RecursionError:
+        raise KvdError(f"{path} is nested too deeply; settings are plain `key = value` lines") from None
+    except ValueError as error:
+        raise KvdError(f'{path} is not valid TOML: {error}. Sizes and paths need quotes: ram = "64G"') from None
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in _parse_file(path).items():
+        name = key.replace("_", "-")
+        if isinstance(value, dict):
+            raise KvdError(f"{path}: unexpected table {key[:40]!r}; settings are plain `key = value` lines")
+        if name not in _READERS:
+            raise KvdError(f"{path}: unknown setting {key[:40]!r}; did you mean {nearest(name.lower(), _READERS)!r}?")
+        target, values_of_key = _read(name, value, f"{path}: {key}")
+        if target in values:
+            raise KvdError(f"{path}: {name} is set twice")
+        values[target] = values_of_key
+    return values
+
+
+def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    values = []
+    for variable, text in environment.items():
+        if variable in _VARIABLES and text:
+            name = _VARIABLES[variable]
+            values.append(_read(name, text.split(":") if name.startswith("disk") else text, variable))
+    return dict(values)
+
+
+def environment_warnings(environment: Mapping[str, str]) -> list[str]:
+    """A line for each `KVD_*` variable that is no setting. These are no errors: Kubernetes makes some itself."""
+    known = [*_VARIABLES, "KVD_CONFIG"]
+    unknown = [name for name in environment if name.startswith("KVD_") and name not in known]
+    return [f"ignoring {name[:60]!r}; did you mean {nearest(name, known)}?" for name in unknown]
+
+
+def _pair_disks(paths: list[Path], sizes: list[int]) -> tuple[Disk, ...]:
+    if bool(paths) != bool(sizes) or len(sizes) not in (1, len(paths)):
+        raise KvdError(
+            f"got {len(paths)} --disk and {len(sizes)} --disk-size; give one size for each disk, or one that each takes"
+        )
+    if len({os.path.realpath(path) for path in paths}) < len(paths):
+        raise KvdError("the same folder is given twice as --disk")
+    return tuple(Disk(path, sizes[index % len(sizes)]) for index, path in enumerate(paths))
+
+
+def load_settings(flags: Mapping[str, object], config: Path | None, environment: Mapping[str, str]) -> Settings:
+    """Merge the three sources. `flags` is keyed like the file, and holds None or () for flags that were not given."""
+    values = _from_file(config) if config else {}
+    values.update(_from_environment(environment))
+    given = {name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
+    values.update(_read(name, value, f"--{name}") for name, value in given.items())
+    disks = _pair_disks(values.pop("disk_paths", []), values.pop("disk_sizes", []))
+    return Settings(disks=disks, **values)
