@@ -1,0 +1,22 @@
+"""Products of activations with dense or packed weights."""
+
+from torch import Tensor
+
+from inferd_kernels.matmul import plain
+from inferd_kernels.matmul.plain import Activation
+from inferd_kernels.matmul.weights import Dense, Fp8, Int4, Nvfp4, Weight
+
+__all__ = ["WARM_UP_ROWS", "Activation", "Dense", "Fp8", "Int4", "Nvfp4", "Weight", "gated_linear", "linear"]
+
+WARM_UP_ROWS = (1, 9, 17, 33, 65)
+"""Running these row counts compiles every kernel that any row count needs."""
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    """`x [rows, inputs]` times the transposed weight: `[rows, outputs]`."""
+    return plain.linear(x, weight)
+
+
+def gated_linear(x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
+    """`activation(gate) * up`, where the gate is the first half of the weight's outputs: `[rows, outputs / 2]`."""
+    return plain.gated_linear(x, gate_up, activation)
