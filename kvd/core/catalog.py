@@ -1,0 +1,117 @@
+"""The objects of one tier, as columns with one row each. Rows are int64 arrays, keys uint64 [n, 2]."""
+
+import numpy as np
+
+from kvd.core.columns import RowNumbers, grown
+from kvd.core.index import KeyIndex
+from shm.headers import GroupInfo
+
+FREE, HIDDEN, VISIBLE = range(3)
+
+_COLUMNS = (
+    *("key", "parent", "generation", "group", "block", "priority"),
+    *("state", "holds", "used_at", "cohort", "superseded", "arena"),
+)
+
+
+def as_keys(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, np.uint64).reshape(-1, 2)
+
+
+class Catalog:
+    """A row is hidden when added, and found by its key once published. Columns are replaced as they grow."""
+
+    def __init__(self) -> None:
+        self.groups: list[GroupInfo] = []
+        self.group_rows = np.zeros(0, np.int64)  # how many rows each group has, hidden ones included
+        self.group_pages = np.zeros(0, np.int64)  # the size of one of its objects
+        self._group_ids: dict[bytes, int] = {}
+        self.numbers = RowNumbers()
+        self._index = KeyIndex()
+
+        self.key = np.zeros((0, 2), np.uint64)
+        self.parent = np.zeros((0, 2), np.uint64)
+        self.generation = np.zeros(0, np.uint64)
+        self.group = np.zeros(0, np.uint16)
+        self.block = np.zeros(0, np.int32)
+        self.priority = np.zeros(0, np.uint8)
+        self.state = np.zeros(0, np.uint8)
+        self.holds = np.zeros(0, np.int32)  # a row that is held is never chosen for eviction
+        self.used_at = np.zeros(0, np.int64)  # this and the next two are `Eviction`'s
+        self.cohort = np.zeros(0, np.uint8)
+        self.superseded = np.zeros(0, bool)
+        self.arena = np.zeros(0, np.uint8)  # the NUMA node's segment, or the drive
+
+    def __len__(self) -> int:
+        """The number of visible rows."""
+        return self._index.count
+
+    def group_id(self, group: GroupInfo) -> int:
+        """The group's number here. An unknown group is added, and a known one takes this description."""
+        number = self._group_ids.setdefault(group.tag, len(self.groups))
+        if number == len(self.groups):
+            self.groups.append(group)
+            self.group_rows = np.append(self.group_rows, 0)
+            self.group_pages = np.append(self.group_pages, group.pages)
+        self.groups[number] = group
+        return number
+
+    def find_group(self, tag: bytes) -> int | None:
+        return self._group_ids.get(tag)
+
+    def replace_group(self, number: int, group: GroupInfo) -> None:
+        """Give the number of a group without rows to a new group."""
+        del self._group_ids[self.groups[number].tag]
+        self._group_ids[group.tag] = number
+        self.groups[number] = group
+        self.group_pages[number] = group.pages
+
+    def groups_in(self, namespace: str | None) -> np.ndarray:
+        """A mask over the groups; None means every namespace."""
+        return np.array([namespace in (None, group.namespace) for group in self.groups], bool)
+
+    def visible_rows(self, namespace: str | None = None) -> np.ndarray:
+        visible = self.state[: self.numbers.end] == VISIBLE
+        if namespace is not None:
+            visible &= self.groups_in(namespace)[self.group[: self.numbers.end]]
+        return np.flatnonzero(visible)
+
+    def pages(self, rows: np.ndarray) -> np.ndarray:
+        return self.group_pages[self.group[rows]]
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The visible row under each key, or -1."""
+        return self._index.find(self.key, keys)
+
+    def add(self, count: int, **values: np.ndarray | int) -> np.ndarray:
+        """New hidden rows, given `key`, `parent`, `group` and any other columns by name."""
+        rows = self.numbers.take(count)
+        self.fill(rows, **values)
+        return rows
+
+    def fill(self, rows: np.ndarray, **values: np.ndarray | int) -> None:
+        """`add`, for rows that `numbers` counts as taken already."""
+        if self.numbers.end > len(self.state):
+            for name in _COLUMNS:
+                setattr(self, name, grown(getattr(self, name), self.numbers.end))
+        for name in _COLUMNS:
+            getattr(self, name)[rows] = values.get(name, 0)
+        self.state[rows] = HIDDEN
+        self.group_rows += np.bincount(self.group[rows], minlength=len(self.groups))
+
+    def publish(self, rows: np.ndarray) -> np.ndarray:
+        """Make hidden rows visible. Returns which became so: the first under a key wins."""
+        won = self._index.insert(self.key, rows)
+        self.state[rows[won]] = VISIBLE
+        return won
+
+    def hide(self, rows: np.ndarray) -> None:
+        """Free the keys of distinct rows for others."""
+        self._index.remove(self.key, rows[self.state[rows] == VISIBLE])
+        self.state[rows] = HIDDEN
+
+    def remove(self, rows: np.ndarray) -> None:
+        self.hide(rows)
+        self.state[rows] = FREE
+        self.group_rows -= np.bincount(self.group[rows], minlength=len(self.groups))
+        self.numbers.give_back(rows)

@@ -1,0 +1,101 @@
+"""A hash table from 128-bit keys to row numbers. The keys themselves stay in the caller's column."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+_MAX_LOAD = 0.625
+_ROW_MASK = 0xFFFFFFFF
+
+# A slot is 0, or the key's 31-bit hash above its row plus one. With the hash at hand, a probe seldom reads a key.
+
+
+@numba.njit(inline="always")
+def _hash(keys: Any, index: int) -> Any:
+    mixed = (keys[index, 0] ^ (keys[index, 1] * np.uint64(0x9E3779B97F4A7C15))) * np.uint64(0xD6E8FEB86659FD93)
+    mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    return np.int64(mixed >> np.uint64(33))
+
+
+@numba.njit(cache=True)
+def _find(slots: Any, stored: Any, keys: Any, rows: Any) -> None:
+    mask = len(slots) - 1
+    # This pass has no branches, so the processor overlaps its cache misses.
+    for index in range(len(keys)):
+        rows[index] = slots[_hash(keys, index) & mask]
+    for index in range(len(keys)):
+        position = hashed = _hash(keys, index)
+        slot = rows[index]
+        rows[index] = -1
+        while slot:
+            row = (slot & _ROW_MASK) - 1
+            if slot >> 32 == hashed and stored[row, 0] == keys[index, 0] and stored[row, 1] == keys[index, 1]:
+                rows[index] = row
+                break
+            position += 1
+            slot = slots[position & mask]
+
+
+@numba.njit(cache=True)
+def _insert(slots: Any, stored: Any, rows: Any, inserted: Any) -> None:
+    mask = len(slots) - 1
+    for index in range(len(rows)):
+        row = rows[index]
+        position = hashed = _hash(stored, row)
+        while slot := slots[position & mask]:
+            other = (slot & _ROW_MASK) - 1
+            if slot >> 32 == hashed and stored[other, 0] == stored[row, 0] and stored[other, 1] == stored[row, 1]:
+                break
+            position += 1
+        inserted[index] = slot == 0
+        if slot == 0:
+            slots[position & mask] = hashed << 32 | row + 1
+
+
+@numba.njit(cache=True)
+def _remove(slots: Any, stored: Any, rows: Any) -> None:
+    mask = len(slots) - 1
+    for row in rows:
+        hole = _hash(stored, row) & mask
+        while slots[hole] and slots[hole] & _ROW_MASK != row + 1:
+            hole = (hole + 1) & mask
+        # Pull later entries of the run back, so that no tombstones build up.
+        position = (hole + 1) & mask
+        while slot := slots[position]:
+            if (position - (slot >> 32)) & mask >= (position - hole) & mask:
+                slots[hole] = slot
+                hole = position
+            position = (position + 1) & mask
+        slots[hole] = 0
+
+
+class KeyIndex:
+    """`stored` is always the caller's uint64 [rows, 2] column of keys, and rows are int64."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros(64, np.int64)
+        self.count = 0
+
+    def find(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """Each key's row, or -1."""
+        rows = np.empty(len(keys), np.int64)
+        # Any other layout, or a read-only array, would make numba compile again.
+        _find(self._slots, stored, keys if keys.flags.carray else keys.copy(), rows)
+        return rows
+
+    def insert(self, stored: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns which rows went in: one whose key is there already does not."""
+        if self.count + len(rows) > _MAX_LOAD * len(self._slots):
+            present = (self._slots[self._slots != 0] & _ROW_MASK) - 1
+            self._slots = np.zeros(1 << int((self.count + len(rows)) / _MAX_LOAD).bit_length(), np.int64)
+            _insert(self._slots, stored, present, np.empty(len(present), bool))
+        inserted = np.empty(len(rows), bool)
+        _insert(self._slots, stored, rows, inserted)
+        self.count += int(np.count_nonzero(inserted))
+        return inserted
+
+    def remove(self, stored: np.ndarray, rows: np.ndarray) -> None:
+        """The rows must be in the index."""
+        _remove(self._slots, stored, rows)
+        self.count -= len(rows)
