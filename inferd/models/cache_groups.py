@@ -29,6 +29,11 @@ class AttentionGroup:
     def parts(self) -> int:
         return self.kv_heads
 
+    @property
+    def window_blocks(self) -> int:
+        """The blocks before a block boundary that the next token still sees."""
+        return blocks_for(self.window - 1) if self.window else 0
+
 
 @dataclass(frozen=True)
 class StateGroup:
@@ -50,8 +55,16 @@ class StateGroup:
     def parts(self) -> int:
         return self.key_heads
 
+    @property
+    def window_blocks(self) -> int:
+        return 0
+
 
 CacheGroup = AttentionGroup | StateGroup
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
 
 
 def heads_of_rank(heads: int, rank: int, ranks: int) -> range:

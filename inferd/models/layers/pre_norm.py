@@ -1,0 +1,61 @@
+"""The pre-norm decoder that Llama and the Qwens share."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from inferd.models.batch import Batch
+from inferd.models.builder import Builder
+from inferd.models.layers.attention import Attention
+from inferd.models.layers.delta_net import DeltaNet
+from inferd_kernels.fused import add_rms_norm, rms_norm
+
+# The stream, its norm and a block's output, then the next stream and its norm, and the stack's own input.
+STREAM_COPIES = 6
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def activation_bytes(self, tokens: int) -> int: ...
+
+
+class PreNormStack:
+    """Layers of x += mixer(norm(x)); x += feed_forward(norm(x)), then a norm. Sums are fused with the next norm."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        prefix: str,
+        blocks: Sequence[tuple[Attention | DeltaNet, FeedForward]],
+        hidden_size: int,
+        eps: float,
+        norm_offset: float = 0.0,
+    ) -> None:
+        def norm(name: str) -> Tensor:
+            return builder.norm(f"{prefix}.{name}", hidden_size, norm_offset)
+
+        self._eps, self._offset = eps, norm_offset
+        self._first_norm, *next_norms = [norm(f"layers.{index}.input_layernorm") for index in range(len(blocks))]
+        next_norms.append(norm("norm"))
+        self._layers = [
+            (mixer, norm(f"layers.{index}.post_attention_layernorm"), feed_forward, next_norms[index])
+            for index, (mixer, feed_forward) in enumerate(blocks)
+        ]
+        self._token_bytes = STREAM_COPIES * hidden_size * builder.dtype.itemsize
+
+    def first_input(self, stream: Tensor) -> Tensor:
+        return rms_norm(stream, self._first_norm, self._eps, self._offset)
+
+    def __call__(self, stream: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        eps, offset = self._eps, self._offset
+        x = self.first_input(stream)
+        for mixer, middle_norm, feed_forward, next_norm in self._layers:
+            x, stream = add_rms_norm(mixer(x, cos_sin, batch), stream, middle_norm, eps, offset)
+            x, stream = add_rms_norm(feed_forward(x), stream, next_norm, eps, offset)
+        return x
+
+    def activation_bytes(self, tokens: int) -> int:
+        blocks = (block for mixer, _, feed_forward, _ in self._layers for block in (mixer, feed_forward))
+        return tokens * self._token_bytes + max(block.activation_bytes(tokens) for block in blocks)

@@ -1,0 +1,84 @@
+"""Llama, and Qwen3, which is Llama with a norm on each head's query and key."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from inferd.models.batch import Batch
+from inferd.models.builder import Builder
+from inferd.models.cache_groups import AttentionGroup, CacheGroup
+from inferd.models.family import Count, FamilyConfig, Model, Size
+from inferd.models.layers.attention import Attention, AttentionStyle
+from inferd.models.layers.feed_forward import Mlp
+from inferd.models.layers.pre_norm import PreNormStack
+from inferd.models.layers.vocabulary import Vocabulary
+from inferd.models.rope import Rope
+from inferd_kernels.fused import rope_table
+
+
+class LlamaConfig(FamilyConfig, kw_only=True):
+    qk_norm: ClassVar[bool] = False
+
+    intermediate_size: Size
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    hidden_act: str = "silu"
+    mlp_bias: bool = False
+    rope_theta: Any = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("hidden_act", "silu")
+        self.require("mlp_bias", False)
+
+    @property
+    def rope(self) -> Rope:
+        return Rope.parse(self.rope_scaling or self.rope_parameters or {}, rope_theta=self.rope_theta)
+
+    @property
+    def attention(self) -> AttentionGroup:
+        heads = self.num_attention_heads
+        head_dim = self.head_dim or max(1, self.hidden_size // heads)
+        kv_heads = self.num_key_value_heads or heads
+        return AttentionGroup("attention", self.num_hidden_layers, heads, kv_heads, head_dim, head_dim**-0.5)
+
+    def groups(self) -> list[CacheGroup]:
+        return [self.attention]
+
+    def build(self, builder: Builder, prefix: str, drafts: bool) -> Model:
+        return Llama(self, builder, prefix)
+
+
+class Qwen3Config(LlamaConfig, kw_only=True):
+    qk_norm: ClassVar[bool] = True
+
+    head_dim: Count | None = 128
+    use_sliding_window: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("use_sliding_window", False)
+
+
+class Llama(Model):
+    def __init__(self, config: LlamaConfig, builder: Builder, prefix: str) -> None:
+        size, group = config.hidden_size, config.attention
+        style = AttentionStyle(eps=config.rms_norm_eps, qk_norm=config.qk_norm)
+        self._frequencies = config.rope.inverse_frequencies(group.head_dim, builder.device)
+        self.vocabulary = Vocabulary(builder, prefix, config.vocab_size, size, config.tie_word_embeddings)
+        blocks = [
+            (
+                Attention(builder, f"{prefix}.layers.{index}.self_attn", size, group, index, style),
+                Mlp(builder, f"{prefix}.layers.{index}.mlp", size, config.intermediate_size, "silu"),
+            )
+            for index in range(config.num_hidden_layers)
+        ]
+        self._stack = PreNormStack(builder, prefix, blocks, size, config.rms_norm_eps)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self._stack(self.vocabulary.embed(tokens), rope_table(batch.positions, self._frequencies), batch)
+
+    def activation_bytes(self, tokens: int) -> int:
+        return self._stack.activation_bytes(tokens) + 2 * tokens * self._frequencies.nbytes

@@ -1,0 +1,155 @@
+"""Streaming slices of a checkpoint's tensors to a device, through a few small buffers."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Event
+from typing import Self
+
+import torch
+
+from inferd.errors import StartupError
+from inferd.models.shard import Shard
+from inferd.weights.safetensors_file import DTYPES, Entry, SafetensorsFile
+from inferd.weights.tensors import Stored, canonical
+
+# One reader reaches neither a fast disk's speed nor the page cache's.
+READ_THREADS = 8
+PIECE_BYTES = 8 << 20
+_CONVERTIBLE = {torch.float32, torch.float16, torch.bfloat16}
+_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Checkpoint:
+    """A context manager. The files are hashed in the background from the start, each by one of the ranks."""
+
+    def __init__(self, paths: Sequence[Path], device: torch.device, shard: Shard) -> None:
+        self.device = device
+        self._shard = shard
+        with ExitStack() as stack:
+            self._files = []
+            self._entries: dict[str, Entry] = {}
+            for path in paths:
+                self._files.append(file := SafetensorsFile(path))
+                stack.callback(file.close)
+                for entry in file.entries():
+                    self._add(entry)
+            self._readers = stack.enter_context(ThreadPoolExecutor(READ_THREADS, "read"))
+            hashers = stack.enter_context(ThreadPoolExecutor(len(os.sched_getaffinity(0)), "hash"))
+            cancelled = Event()
+            stack.callback(cancelled.set)
+            self._hashes = [hashers.submit(file.sha256, cancelled) for file in self._files[shard.rank :: shard.size]]
+            self._buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
+            for _ in range(READ_THREADS):
+                self._buffers.put(torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def has_module(self, name: str) -> bool:
+        return any(key.startswith(f"{name}.") for key in self._entries)
+
+    def _find(self, stored: Stored) -> list[Entry]:
+        """The entry of the tensor, or of each of its experts."""
+        names = [stored.name.format(expert) for expert in range(stored.experts)] or [stored.name]
+        if stored.experts and canonical(stored.name.format(stored.experts)) in self._entries:
+            raise StartupError(f"the checkpoint has more than config.json's {stored.experts} experts in {stored.name}")
+        return [self._entry(name, stored) for name in names]
+
+    def read(self, stored: Stored) -> torch.Tensor:
+        entries = self._find(stored)
+        result = torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
+        height, width = math.prod(stored.shape[:1]), math.prod(stored.shape[1:])
+        rows, columns = stored.rows or [range(height)], stored.columns or range(width)
+        reads = [
+            self._readers.submit(self._read_piece, entry, piece, columns, target)
+            for entry, matrix in zip(entries, result.view(len(entries), -1, len(columns)), strict=True)
+            for piece, target in _pieces(entry, rows, matrix)
+        ]
+        for read in reads:
+            read.result()
+        return result
+
+    def digest(self) -> str:
+        of_ranks = self._shard.gather_objects([future.result() for future in self._hashes])
+        for file in self._files:
+            file.check_unchanged()
+        return hashlib.sha256(" ".join(sorted(one for digests in of_ranks for one in digests)).encode()).hexdigest()
+
+    def _add(self, entry: Entry) -> None:
+        for name, part in _as_separate_tensors(entry):
+            if (other := self._entries.setdefault(canonical(name), part)) is not part:
+                raise StartupError(f"the tensor {name!r} is stored twice, in {other.file.path} and {entry.file.path}")
+
+    def _entry(self, name: str, stored: Stored) -> Entry:
+        entry = self._entries.get(canonical(name))
+        if entry is None:
+            raise StartupError(f"the checkpoint lacks the tensor {name} of shape {list(stored.shape)}")
+        where = f"the tensor {entry.name} in {entry.file.path}"
+        # Writers disagree on whether a lone number has an axis.
+        if (entry.shape or (1,)) != (stored.shape or (1,)):
+            each = "" if canonical(entry.name) == canonical(name) else " for each expert's projection"
+            raise StartupError(
+                f"{where} has shape {list(entry.shape)}{each}, but config.json implies {list(stored.shape)}"
+            )
+        dtype = DTYPES.get(entry.dtype)
+        if dtype != stored.dtype and not {dtype, stored.dtype} <= _CONVERTIBLE:
+            raise StartupError(f"{where} has type {entry.dtype!r}, but config.json implies {stored.dtype}")
+        if _row_bytes(entry) > PIECE_BYTES:
+            raise StartupError(f"{where} has rows of {_row_bytes(entry):,} bytes, and the limit is {PIECE_BYTES:,}")
+        return entry
+
+    def _read_piece(self, entry: Entry, rows: range, columns: range, target: torch.Tensor) -> None:
+        buffer = self._buffers.get()
+        try:
+            piece = buffer[: len(rows) * _row_bytes(entry)]
+            # Whole rows even for a few columns: the disk reads whole pages anyway, and the ranks share them.
+            entry.file.read_into(piece.numpy().data, entry.offset_bytes + rows.start * _row_bytes(entry))
+            values = piece.view(DTYPES[entry.dtype]).view(len(rows), -1)
+            with torch.inference_mode(target.is_inference()):  # Threads do not inherit the caller's mode.
+                target.copy_(values.to(self.device)[:, columns.start : columns.stop])
+        finally:
+            self._buffers.put(buffer)
+
+
+def _row_bytes(entry: Entry) -> int:
+    return math.prod(entry.shape[1:]) * DTYPES[entry.dtype].itemsize
+
+
+def _pieces(entry: Entry, rows: Sequence[range], matrix: torch.Tensor) -> Iterator[tuple[range, torch.Tensor]]:
+    """Runs of stored rows that fit a buffer, each with the rows of `matrix` that it fills."""
+    step, done = PIECE_BYTES // _row_bytes(entry), 0
+    for run in rows:
+        for start in range(0, len(run), step):
+            piece = run[start : start + step]
+            yield piece, matrix[done : done + len(piece)]
+            done += len(piece)
+
+
+def _as_separate_tensors(entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Lists a tensor that stacks all experts as the per-expert tensors of the other layout."""
+    module, _, leaf = entry.name.rpartition(".")
+    if not (module.endswith(".experts") and leaf in _FUSED_EXPERTS and entry.dtype in DTYPES):
+        yield entry.name, entry
+        return
+    projections = _FUSED_EXPERTS[leaf]
+    if len(entry.shape) != 3 or entry.shape[1] % len(projections) or 0 in entry.shape:
+        raise StartupError(f"the tensor {entry.name!r} has shape {list(entry.shape)}, which is no stack of experts")
+    shape = (entry.shape[1] // len(projections), entry.shape[2])
+    offset_bytes = entry.offset_bytes
+    for expert in range(entry.shape[0]):
+        for projection in projections:
+            yield (
+                f"{module}.{expert}.{projection}.weight",
+                Entry(entry.file, entry.name, entry.dtype, shape, offset_bytes),
+            )
+            offset_bytes += math.prod(shape) * DTYPES[entry.dtype].itemsize
