@@ -8,15 +8,21 @@ from inferd_kernels.matmul.weights import Dense, Fp8, Int4, Nvfp4, Weight
 
 __all__ = ["WARM_UP_ROWS", "Activation", "Dense", "Fp8", "Int4", "Nvfp4", "Weight", "gated_linear", "linear"]
 
-WARM_UP_ROWS = (1, 9, 17, 33, 65)
+WARM_UP_ROWS = (1, 2, 9, 17, 33, 65)
 """Running these row counts compiles every kernel that any row count needs."""
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """`x [rows, inputs]` times the transposed weight: `[rows, outputs]`."""
-    return plain.linear(x, weight)
+    return _on_gpu(x, weight, None) if x.is_cuda else plain.linear(x, weight)
 
 
 def gated_linear(x: Tensor, gate_up: Weight, activation: Activation) -> Tensor:
     """`activation(gate) * up`, where the gate is the first half of the weight's outputs: `[rows, outputs / 2]`."""
-    return plain.gated_linear(x, gate_up, activation)
+    return _on_gpu(x, gate_up, activation) if x.is_cuda else plain.gated_linear(x, gate_up, activation)
+
+
+def _on_gpu(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
+    from inferd_kernels.matmul.kernel import product  # The CPU path must work without Triton.
+
+    return product(x if x.stride(1) == 1 else x.contiguous(), weight, activation)

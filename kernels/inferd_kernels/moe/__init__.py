@@ -7,13 +7,18 @@ from inferd_kernels.moe.block import Experts, Mlp
 
 __all__ = ["WARM_UP_TOKENS", "Experts", "Mlp", "mixture", "scratch_bytes"]
 
-WARM_UP_TOKENS = (1, 9, 17, 33, 65, 257, 1025)
+WARM_UP_TOKENS = (1, 2, 5, 9, 17, 33, 65, 257, 2049)
 """Running these token counts compiles every kernel that any token count needs."""
 
 
 def mixture(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     """The block's output for `x [tokens, hidden]`, given the router's `logits [tokens, experts (+ 1 if shared)]`."""
-    return plain.mixture(x, logits, experts)
+    if not x.is_cuda:
+        return plain.mixture(x, logits, experts)
+    from inferd_kernels.moe import few_tokens, many_tokens  # The CPU path must work without Triton.
+
+    path = few_tokens if x.shape[0] <= few_tokens.MAX_TOKENS else many_tokens
+    return path.mixture(x.contiguous(), logits, experts)
 
 
 def scratch_bytes(tokens: int, hidden: int, width: int, count: int, top_k: int, item_bytes: int) -> int:
@@ -21,4 +26,4 @@ def scratch_bytes(tokens: int, hidden: int, width: int, count: int, top_k: int, 
     pairs = tokens * (top_k + 1)
     activations = (pairs * (hidden + 3 * width) + tokens * hidden) * item_bytes
     rounded_to_fp8 = 2 * (tokens * hidden + pairs * width)
-    return activations + rounded_to_fp8 + 32 * pairs + 1024 * count
+    return activations + rounded_to_fp8 + 32 * pairs + 4 * count * (tokens + 1)

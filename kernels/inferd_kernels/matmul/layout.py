@@ -1,0 +1,74 @@
+"""How a weight is described to the Triton kernels, and how a launch is cut into programs."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from inferd_kernels.matmul.weights import Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
+
+FP8_GROUP = 128
+"""With FP8 arithmetic, so many consecutive activations share a scale."""
+
+
+class Layout(NamedTuple):
+    """Everything about a weight that a kernel is compiled for."""
+
+    kind: str
+    outputs: int
+    inputs: int
+    words: int
+    """Stored elements for each output."""
+    block_outputs: int = 1
+    block_inputs: int = 1024
+    """With `block_outputs`, the block of the matrix that one scale covers."""
+    span: int = 0
+    """See `packing_span`; 0 where nothing is packed."""
+
+
+class Tiling(NamedTuple):
+    """One program's share of a product."""
+
+    rows: int
+    """1 selects the matrix-vector code, which does not use the tensor cores."""
+    outputs: int
+    words: int
+    """Stored elements of each output that one step of the loop takes."""
+    warps: int = 4
+    stages: int = 1
+    prefetch_bytes: int = 0
+    """How much of each output's weights is fetched into L2 while the previous kernel still runs."""
+
+
+def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
+    """A weight's values, scales and output scales, and its layout. The values stand in for scales that it lacks.
+
+    E4M3 is passed as bytes, since Triton has no such type before Ada.
+    """
+    values = weight.values
+    sizes = (weight.outputs, weight.inputs, values.shape[-1])
+    if isinstance(weight, Dense):
+        return (values, values, values), Layout("dense", *sizes)
+    if isinstance(weight, Fp8):
+        layout = Layout("fp8", *sizes, weight.block_outputs, weight.block_inputs)
+        return (values.view(torch.int8), weight.scales, weight.scales), layout
+    assert isinstance(weight, FourBit)
+    blocks = (1, weight.group, packing_span(weight.inputs))
+    if isinstance(weight, Int4):
+        return (values, weight.scales, weight.scales), Layout("int4", *sizes, *blocks)
+    assert isinstance(weight, Nvfp4)
+    return (values, weight.scales.view(torch.int8), weight.output_scales), Layout("nvfp4", *sizes, *blocks)
+
+
+@cache
+def _has_fp8_units(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def allows_fp8_arithmetic(x: Tensor, layout: Layout) -> bool:
+    """Whether this product may round its activations to FP8. Otherwise it runs weight-only."""
+    whole_groups = layout.kind == "fp8" and layout.block_inputs == FP8_GROUP and layout.inputs % FP8_GROUP == 0
+    forbidden = os.environ.get("INFERD_FP8_WEIGHT_ONLY", "0") not in ("", "0")
+    return whole_groups and x.dtype == torch.bfloat16 and not forbidden and _has_fp8_units(x.device)

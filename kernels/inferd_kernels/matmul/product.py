@@ -1,0 +1,191 @@
+"""Device functions that multiply some outputs of a weight, in any format, with activations.
+
+The dense and the expert kernels are both built on these. `weight` and `LAYOUT` are what `layout.describe` returns.
+`outputs` are indices into one matrix, all in range, and `expert` says which matrix of a stack (0 for a single one).
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from inferd_kernels.matmul.decode import decode_e2m1, decode_e4m3, decode_int4
+
+
+@triton.constexpr_function
+def _gcd(first: int, second: int, third: int = 0) -> int:
+    return math.gcd(first, second, third)
+
+
+@triton.jit
+def _locate(weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
+    """Pointers to each output's first word, its first scale and its output scale."""
+    scale_rows: tl.constexpr = (LAYOUT.outputs + LAYOUT.block_outputs - 1) // LAYOUT.block_outputs
+    scale_columns: tl.constexpr = (LAYOUT.inputs + LAYOUT.block_inputs - 1) // LAYOUT.block_inputs
+    row = (expert * LAYOUT.outputs + outputs).to(tl.int64)
+    scale_row = (expert * scale_rows + outputs // LAYOUT.block_outputs).to(tl.int64)
+    return weight[0] + row * LAYOUT.words, weight[1] + scale_row * scale_columns, weight[2] + row
+
+
+@triton.jit
+def _load(pointers: tl.tensor, index: tl.tensor, END: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Zero where `index` is past `END`, which a loop in whole steps never is."""
+    return tl.load(pointers) if END % STEP == 0 else tl.load(pointers, index < END, 0)
+
+
+@triton.jit
+def _scales(scales: tl.tensor, inputs: tl.tensor, LAYOUT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    loaded = tl.load(scales + tl.minimum(inputs, LAYOUT.inputs - 1) // LAYOUT.block_inputs)
+    return decode_e4m3(loaded, tl.float16).to(DTYPE) if LAYOUT.kind == "nvfp4" else loaded.to(DTYPE)
+
+
+@triton.jit
+def _decode(words: tl.tensor, QUARTER: tl.constexpr, LAYOUT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if LAYOUT.kind == "fp8":
+        values = decode_e4m3(words, DTYPE)
+    elif LAYOUT.kind == "int4":
+        values = decode_int4(words, QUARTER, DTYPE)
+    elif LAYOUT.kind == "nvfp4":
+        values = decode_e2m1(words, QUARTER, DTYPE)
+    else:
+        values = words
+    return values
+
+
+@triton.jit
+def prefetch(
+    weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr, BYTES: tl.constexpr
+) -> None:
+    """Asks L2 for the start of these outputs' weights."""
+    if BYTES > 0:
+        values, _, _ = _locate(weight, expert, outputs, LAYOUT)
+        line_words: tl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
+        lines = values[:, None] + tl.minimum(tl.arange(0, BYTES // 128) * line_words, LAYOUT.words - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def vector_product(
+    x: tl.tensor, weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr, WORDS: tl.constexpr
+) -> tl.tensor:
+    """One float32 sum for each output. `x` points to an input vector for each, so they need not be the same."""
+    values, scales, output_scales = _locate(weight, expert, outputs, LAYOUT)
+    dtype: tl.constexpr = x.dtype.element_ty
+    # A run is what one thread loads at once: 16 bytes, unless fewer share a scale.
+    run: tl.constexpr = _gcd(128 // values.dtype.element_ty.primitive_bitwidth, LAYOUT.block_inputs)
+    quarter_words: tl.constexpr = LAYOUT.span // 4
+    whole: tl.constexpr = LAYOUT.words % WORDS == 0 and (LAYOUT.span == 0 or LAYOUT.inputs % LAYOUT.span == 0)
+    in_run = tl.arange(0, run)[None, None, :]
+    total = tl.zeros((WORDS // run, outputs.shape[0]), tl.float32)
+    for start in range(0, LAYOUT.words, WORDS):
+        runs = start + tl.arange(0, WORDS // run)[:, None, None] * run
+        words = _load(values[None, :, None] + runs + in_run, runs + in_run, LAYOUT.words, WORDS)
+        for quarter in tl.static_range(4 if LAYOUT.span else 1):
+            first = runs
+            if LAYOUT.span:
+                first = runs // quarter_words * LAYOUT.span + quarter * quarter_words + runs % quarter_words
+                first = tl.multiple_of(first, (run, run, run))
+            pointers = x[None, :, None] + first + in_run
+            inputs = tl.load(pointers) if whole else tl.load(pointers, first + in_run < LAYOUT.inputs, 0)
+            sums = tl.sum(_decode(words, quarter, LAYOUT, dtype).to(tl.float32) * inputs.to(tl.float32), 2)
+            if LAYOUT.kind != "dense":
+                sums *= _scales(scales[None, :], tl.reshape(first, (WORDS // run, 1)), LAYOUT, tl.float32)
+            total += sums
+    result = tl.sum(total, 0)
+    if LAYOUT.kind == "nvfp4":
+        result *= tl.load(output_scales)
+    return result
+
+
+@triton.jit
+def _scaled(values: tl.tensor, scales: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """`values [outputs, width]`, which begin at input `first`, times their scales."""
+    count: tl.constexpr = values.shape[0]
+    width: tl.constexpr = values.shape[1]
+    run: tl.constexpr = _gcd(width, LAYOUT.block_inputs)
+    dtype: tl.constexpr = tl.float32 if LAYOUT.kind == "fp8" else values.dtype
+    if run == width:
+        factors = _scales(scales, first, LAYOUT, dtype)[:, None]
+    else:
+        factors = _scales(scales[:, None], first + tl.arange(0, width // run)[None, :] * run, LAYOUT, dtype)
+        factors = tl.reshape(tl.broadcast_to(factors[:, :, None], (count, width // run, run)), (count, width))
+    return (values * factors).to(values.dtype)
+
+
+@triton.jit
+def tile_product(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    live: tl.tensor,
+    weight: tl.tuple,
+    expert: tl.tensor,
+    outputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tensor:
+    """float32 `[outputs, rows]`. `x` points to each row, of which those that are not `live` count as zero.
+
+    `x_scales` is None, or points to each row's scales when `x` is FP8. The weight is the dot's left operand, since
+    only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
+    """
+    values, scales, output_scales = _locate(weight, expert, outputs, LAYOUT)
+    dtype: tl.constexpr = x.dtype.element_ty
+    in_step = tl.arange(0, WORDS)
+    total = tl.zeros((outputs.shape[0], x.shape[0]), tl.float32)
+    for start in range(0, LAYOUT.words, WORDS):
+        words = _load(values[:, None] + (start + in_step)[None, :], (start + in_step)[None, :], LAYOUT.words, WORDS)
+        for quarter in tl.static_range(4 if LAYOUT.span else 1):
+            first = 4 * start + quarter * WORDS if LAYOUT.span else start
+            mask = live[None, :]
+            if LAYOUT.inputs % (LAYOUT.span if LAYOUT.span else WORDS):
+                mask &= (first + in_step < LAYOUT.inputs)[:, None]
+            inputs = tl.load(x[None, :] + (first + in_step)[:, None], mask, 0.0)
+            if x_scales is not None:
+                row_scales = tl.load(x_scales + start // WORDS, live, 0.0)
+                factors = _scales(scales, first, LAYOUT, tl.float32)[:, None] * row_scales[None, :]
+                total += tl.dot(words.to(dtype, bitcast=True), inputs) * factors
+            elif LAYOUT.kind == "fp8" and LAYOUT.block_inputs % WORDS == 0:
+                factors = _scales(scales, first, LAYOUT, tl.float32)[:, None]
+                total += tl.dot(decode_e4m3(words, dtype), inputs, input_precision="ieee") * factors
+            else:
+                decoded = _decode(words, quarter, LAYOUT, dtype)
+                if LAYOUT.kind != "dense":
+                    decoded = _scaled(decoded, scales, first, LAYOUT)
+                total = tl.dot(decoded, inputs, total, input_precision="ieee")
+    if LAYOUT.kind == "nvfp4":
+        total *= tl.load(output_scales)[:, None]
+    return total
+
+
+@triton.jit
+def block_outputs(block: tl.tensor, LAYOUT: tl.constexpr, COUNT: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """The `COUNT` outputs that a program multiplies. Past the end they repeat the last.
+
+    With a gate, runs of 8 gate and 8 up outputs alternate, which puts each pair into one thread's registers.
+    """
+    index = tl.arange(0, COUNT)
+    if GATED:
+        run: tl.constexpr = _gcd(8, COUNT // 2)
+        column = block * (COUNT // 2) + index // (2 * run) * run + index % run
+        outputs = tl.minimum(column, LAYOUT.outputs // 2 - 1) + index // run % 2 * (LAYOUT.outputs // 2)
+    else:
+        outputs = tl.minimum(block * COUNT + index, LAYOUT.outputs - 1)
+    return outputs
+
+
+@triton.jit
+def store_block(
+    out: tl.tensor, live: tl.tensor, total: tl.tensor, block: tl.tensor, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr
+) -> None:
+    """Writes `total [block_outputs, rows]` to the rows that `out` points to, gated if there is an activation."""
+    if ACTIVATION is not None:
+        count: tl.constexpr = total.shape[0] // 2
+        rows: tl.constexpr = total.shape[1]
+        run: tl.constexpr = _gcd(8, count)
+        gate, up = tl.split(tl.permute(tl.reshape(total, (count // run, 2, run, rows)), (0, 2, 3, 1)))
+        # Both are x * sigmoid(f(x)); GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u).
+        inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+        total = tl.reshape(gate * tl.sigmoid(inner) * up, (count, rows))
+    width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
+    columns = block * total.shape[0] + tl.arange(0, total.shape[0])
+    tl.store(out[None, :] + columns[:, None], total, live[None, :] & (columns < width)[:, None])

@@ -1,0 +1,57 @@
+"""The tile sizes for each product, from measurements on an H100 (benchmarks/kernels/matmul.py)."""
+
+from functools import cache
+
+import torch
+from triton import next_power_of_2
+
+from inferd_kernels.matmul.layout import FP8_GROUP, Layout, Tiling
+
+FEW_ROWS = 64
+"""Up to here a product is bound by reading the weight."""
+
+
+def vector_words(layout: Layout, most: int) -> int:
+    """The step of a matrix-vector loop: a power of two that divides the row if a large one does."""
+    words = min(most, max(16, next_power_of_2(layout.words)))
+    return next((step for step in (words, words // 2, words // 4) if step >= 128 and layout.words % step == 0), words)
+
+
+def tile_words(layout: Layout, dense_words: int) -> int:
+    """The step of a tensor-core loop. A packed weight's follows from its layout."""
+    if layout.span:
+        return layout.span // 4
+    if layout.kind == "fp8":
+        return FP8_GROUP if layout.block_inputs % FP8_GROUP == 0 else 64
+    return dense_words
+
+
+@cache
+def _shared_memory_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 99 << 10
+
+
+def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
+    """Shrinks a tensor-core tiling to the device's shared memory, of which an RTX 3090 has under half an H100's."""
+    if dtype == torch.float32:
+        # Full precision runs on the ordinary units, with both operands in registers.
+        return Tiling(min(tiling.rows, 16), 32, min(tiling.words, 64))
+    weight_bytes = tiling.outputs * tiling.words * (1 if layout.kind == "fp8" else 2)
+    row_bytes = (layout.span or tiling.words) * (1 if fp8 else 2)
+    room = _shared_memory_bytes(device) - 2048
+    if 2 * (weight_bytes + tiling.rows * row_bytes) > room:
+        tiling = tiling._replace(rows=tiling.rows // 2)
+    return tiling._replace(stages=min(tiling.stages, room // (weight_bytes + tiling.rows * row_bytes)))
+
+
+def linear_tiling(layout: Layout, rows: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
+    if rows == 1:
+        outputs = 8 if layout.outputs >= 8192 else 4 if layout.outputs >= 1024 else 2
+        return Tiling(1, outputs, vector_words(layout, 512 if layout.span else 1024), 4, 1, 2048)
+    if rows <= FEW_ROWS:
+        outputs = 64 if layout.outputs >= 8192 or rows > 16 else 32
+        tile_rows = max(8, next_power_of_2(rows))
+        tiling = Tiling(tile_rows, outputs, tile_words(layout, 128), outputs // 16, 5, 1024)
+    else:
+        tiling = Tiling(128, 128, tile_words(layout, 64), 8, 3)
+    return fitted(tiling, layout, dtype, device, fp8)

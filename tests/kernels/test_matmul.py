@@ -1,0 +1,150 @@
+"""Every weight format's kernels against the product with its dequantised matrix."""
+
+import pytest
+import torch
+
+from inferd_kernels import matmul
+from inferd_kernels.matmul import Fp8, Int4, Nvfp4, kernel, plain
+from inferd_kernels.matmul.layout import Tiling, describe
+from inferd_kernels.matmul.tilings import linear_tiling
+from inferd_kernels.matmul.weights import pack_codes
+from tests.support.packed import KINDS, random_weight, relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# A few roundings of 2^-9 (bfloat16) or 2^-12 (float16) each.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
+# Rounding to E4M3 changes normally distributed activations by 2.7%.
+FP8_ARITHMETIC_TOLERANCE = 6e-2
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def reference(x, weight, activation=None):
+    weight = weight if not isinstance(weight, matmul.Dense) else matmul.Dense(weight.values.float())
+    return plain.gated_linear(x.float(), weight, activation) if activation else plain.linear(x.float(), weight)
+
+
+def columns_among_nan(rows, inputs, dtype):
+    wide = torch.full((rows + 1, inputs + 32), torch.nan, dtype=dtype, device=DEVICE)
+    return wide[:rows, 16:-16].normal_()
+
+
+@pytest.mark.parametrize(
+    ("kind", "outputs", "inputs", "block", "activation"),
+    [
+        ("dense", 37, 200, None, None),
+        ("dense", 44, 64, None, "gelu_tanh"),
+        ("fp8", 160, 160, None, None),
+        ("fp8", 48, 88, (8, 8), "silu"),
+        ("fp8", 24, 64, (1, 64), None),
+        ("int4", 128, 128, 64, "silu"),
+        ("int4", 20, 512, 128, None),
+        ("int4", 20, 96, 8, None),
+        ("nvfp4", 64, 64, None, "gelu_tanh"),
+        ("nvfp4", 24, 176, None, None),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 19])
+def test_kernel_matches_the_dequantised_product(kind, outputs, inputs, block, activation, rows):
+    weight = random_weight(kind, outputs, inputs, device=DEVICE, block=block)
+    x = columns_among_nan(rows, inputs, torch.float32)
+    tiling = linear_tiling(describe(weight)[1], rows, x.dtype, x.device, False)
+    if DEVICE == "cpu":  # The interpreter takes as long for a wide program as for a thin one.
+        tiling = tiling._replace(outputs=32)
+    actual = kernel.launch(x, weight, activation, tiling)
+    assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype]
+
+
+def test_patches_of_row_tiles_cover_every_output():
+    weight = random_weight("dense", 40, 16, device=DEVICE)
+    x = torch.randn(17 * 128 + 5, 16, device=DEVICE)
+    assert relative_error(kernel.launch(x, weight, None, Tiling(128, 32, 16)), reference(x, weight)) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_every_code_is_decoded_exactly(kind, dtype):
+    """Subnormals and both zeros included, which random weights would hide."""
+    codes = torch.arange(256, device=DEVICE).view(16, 16).repeat(1, 4)
+    e4m3 = codes.masked_fill(codes % 128 == 127, 0).to(torch.uint8).view(torch.float8_e4m3fn)
+    nibbles = pack_codes((codes + codes.new_tensor([0, 1, 2, 3]).repeat_interleave(16)) % 16)
+    ones = torch.ones(16, 1, device=DEVICE)
+    weight = {
+        "fp8": Fp8(e4m3, ones, 1, 64),
+        "int4": Int4(nibbles, ones.to(dtype), 64),
+        "nvfp4": Nvfp4(nibbles, e4m3[:, 1:16:4].contiguous(), 16, ones),
+    }[kind]
+    x = torch.eye(64, dtype=dtype, device=DEVICE)
+    actual = kernel.launch(x, weight, None, linear_tiling(describe(weight)[1], 64, dtype, x.device, False))
+    assert torch.equal(actual.T.float(), weight.dequantise(torch.float32))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "activation"), [(1024, 1024, None), (8448, 1280, "silu"), (257, 384, None)]
+)
+def test_bfloat16_is_right_and_repeatable_at_every_row_count(kind, outputs, inputs, activation, monkeypatch):
+    monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")
+    weight = random_weight(kind, outputs, inputs, dtype=torch.bfloat16, device="cuda")
+    for rows in (*matmul.WARM_UP_ROWS, 2500):
+        x = columns_among_nan(rows, inputs, torch.bfloat16)
+        actual = kernel.product(x, weight, activation)
+        assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype], rows
+        assert torch.equal(actual, kernel.product(x, weight, activation))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "block"), [(1024, 1024, None), (512, 1280, None), (256, 128, None), (192, 384, (64, 128))]
+)
+@pytest.mark.parametrize("rows", [65, 1027])
+def test_fp8_arithmetic_is_close_and_the_switch_turns_it_off(outputs, inputs, block, rows, monkeypatch):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 units")
+    weight = random_weight("fp8", outputs, inputs, device="cuda", block=block)
+    x = columns_among_nan(rows, inputs, torch.bfloat16)
+    x[:, :128] *= 3
+    monkeypatch.delenv("INFERD_FP8_WEIGHT_ONLY", raising=False)
+    assert (
+        TOLERANCE[x.dtype] < relative_error(matmul.linear(x, weight), reference(x, weight)) < FP8_ARITHMETIC_TOLERANCE
+    )
+    monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")
+    assert relative_error(matmul.linear(x, weight), reference(x, weight)) < TOLERANCE[x.dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4])
+def test_overlapped_launches_in_a_graph_wait_for_their_input(rows):
+    weights = [random_weight("dense", 2048, 2048, dtype=torch.bfloat16, device="cuda") for _ in range(12)]
+    x = torch.randn(rows, 2048, dtype=torch.bfloat16, device="cuda")
+
+    def chain(between):
+        y = x
+        for weight in weights:
+            y = matmul.linear(y, weight)
+            between()
+        return y
+
+    chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = chain(lambda: None)
+    for _ in range(10):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, chain(torch.cuda.synchronize))
+
+
+def test_warm_up_rows_meet_every_tiling():
+    for kind in KINDS:
+        for outputs in (257, 2048, 16384):
+            layout = describe(random_weight(kind, 8, 256))[1]._replace(outputs=outputs)
+
+            def tilings(counts, layout=layout):
+                return {linear_tiling(layout, rows, torch.bfloat16, torch.device(DEVICE), False) for rows in counts}
+
+            assert tilings([*range(1, 300), 1024, 16384]) == tilings(matmul.WARM_UP_ROWS)
