@@ -11,11 +11,15 @@ from inferd.models.batch import Batch
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
 from inferd.models.layers.vocabulary import Vocabulary
+from inferd.models.rope import Rope
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+# These fields change nothing in what the target model caches, or are spellings of the rope.
+_NOT_NUMBERS = ("max_position_embeddings", "mtp_", "mlp_only_layers", "rope_", "partial_rotary_factor")
 
 
 class FamilyConfig(msgspec.Struct, kw_only=True):
@@ -46,6 +50,18 @@ class FamilyConfig(msgspec.Struct, kw_only=True):
         for kind in layer_types:
             if kind not in supported:
                 raise StartupError(f"the layer type {kind!r} is not supported (only {' and '.join(supported)})")
+
+    def numbers(self) -> dict[str, Any]:
+        """Every setting on which the target model's results depend."""
+        fields = msgspec.structs.asdict(self)
+        return {name: value for name, value in fields.items() if not name.startswith(_NOT_NUMBERS)} | {
+            "rope": self.rope
+        }
+
+    @property
+    def rope(self) -> Rope | dict[str, Rope]:
+        """One for all attention layers, or one for each type."""
+        raise NotImplementedError
 
     def groups(self) -> list[CacheGroup]:
         """What the model keeps between steps, its MTP head's group included if it has one."""

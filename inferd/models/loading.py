@@ -14,6 +14,7 @@ from inferd.errors import StartupError
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
 from inferd.models.family import FamilyConfig, Model
+from inferd.models.gemma4 import Gemma4Config
 from inferd.models.llama import LlamaConfig, Qwen3Config
 from inferd.models.qwen3_5 import Qwen35Config, Qwen35MoeConfig
 from inferd.models.shard import Shard
@@ -28,10 +29,9 @@ FAMILIES: dict[str, type[FamilyConfig]] = {
     "qwen3": Qwen3Config,
     "qwen3_5": Qwen35Config,
     "qwen3_5_moe": Qwen35MoeConfig,
+    "gemma4": Gemma4Config,
 }
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-# These fields change nothing in what the target model caches.
-_NOT_IDENTITY = {"max_position_embeddings", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,7 @@ class ModelSource:
         groups = [g for g in self._config.groups() if g.layers and (self._drafts or g.kind != "optional")]
         if self._drafts and all(group.kind != "optional" for group in groups):
             raise StartupError(f"MTP needs a Qwen3.5 or 3.6 model that declares a head, and this {family} has none")
-        numbers = {
-            key: value for key, value in msgspec.structs.asdict(self._config).items() if key not in _NOT_IDENTITY
-        }
+        identity = [family, self._config.numbers(), dtype, self._scheme.identity]
         self.spec = ModelSpec(
             family=family,
             vocab_size=self._config.vocab_size,
@@ -90,7 +88,7 @@ class ModelSource:
             max_positions=self._config.max_position_embeddings,
             dtype=DTYPES[dtype],
             groups=tuple(groups),
-            identity=msgspec.json.encode([family, numbers, dtype, self._scheme.identity], order="sorted").decode(),
+            identity=msgspec.json.encode(identity, order="sorted").decode(),
         )
         self._plans: dict[Shard, tuple[Builder, Model]] = {}
         self._plan(Shard())
