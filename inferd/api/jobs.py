@@ -1,0 +1,123 @@
+"""Checks a request's generation settings, and turns them into the engine's requests."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from inferd.api.decoding import check_depth, check_token_ids
+from inferd.api.model import TextModel
+from inferd.api.schema import Generating
+from inferd.engine.messages import MAX_STOP_TOKENS, EngineInfo, Request, Sampling
+from inferd.text.errors import InputError, too_long
+from inferd.text.schemas import Schema
+
+_GREEDY_BELOW = 1e-5
+_request_ids = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that one HTTP request generates."""
+
+    requests: list[Request]
+    """The choices in order: `copies` for the first prompt, then as many for the next."""
+    copies: int
+    stop_strings: list[str]
+    include_stop: bool
+    hidden_ids: frozenset[int]
+    """Tokens that add nothing to the text."""
+
+
+def make_job(
+    body: Generating,
+    model: TextModel,
+    engine: EngineInfo,
+    prompts: list[list[int]],
+    prompt_field: str,
+    *,
+    default_max_tokens: int | None = None,
+    shown_ids: frozenset[int] = frozenset(),
+    **common: Any,
+) -> Job:
+    """`common` holds further fields of each `Request`. `shown_ids` are special tokens that a parser must see."""
+    stop_strings = [stop for stop in ([body.stop] if isinstance(body.stop, str) else body.stop or ()) if stop]
+    if stop_strings:
+        model.need_tokenizer("stop")
+    # A grammar's reply could not end without them.
+    eos_ids = () if body.ignore_eos and not common.get("grammar") else model.eos_ids
+    check_token_ids(body.stop_token_ids or (), engine.vocab_size, "stop_token_ids")
+    stop_ids = sorted({*(body.stop_token_ids or ()), *(id for id in eos_ids if 0 <= id < engine.vocab_size)})
+    if len(stop_ids) > MAX_STOP_TOKENS:
+        raise InputError("stop_token_ids", f"at most {MAX_STOP_TOKENS} are allowed, the model's own included")
+    check_token_ids(body.logit_bias or (), engine.vocab_size, "logit_bias")
+
+    copies, requests = body.n or 1, []
+    for prompt in prompts:
+        max_tokens = _max_tokens(body, len(prompt), prompt_field, engine.max_model_len, default_max_tokens)
+        requests += [
+            Request(
+                id=next(_request_ids),
+                prompt=prompt,
+                max_tokens=max_tokens,
+                min_tokens=body.min_tokens or 0,
+                sampling=_sampling(body, model, engine.vocab_size, copy),
+                stop_token_ids=stop_ids,
+                cache_salt=body.cache_salt or "",
+                **common,
+            )
+            for copy in range(copies)
+        ]
+    hidden = model.tokenizer.special_ids if model.tokenizer and body.skip_special_tokens is not False else frozenset()
+    return Job(requests, copies, stop_strings, bool(body.include_stop_str_in_output), hidden - shown_ids)
+
+
+def answer_rule(body: Generating, model: TextModel) -> str | None:
+    """The Lark expression for `response_format`."""
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    model.need_tokenizer("response_format")
+    schema, field = Schema({"type": "object"}), "response_format.json_schema.schema"
+    if wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise InputError("response_format.json_schema", "this field is required")
+        check_depth(wanted.json_schema.schema, field)
+        schema = Schema(wanted.json_schema.schema, strict=bool(wanted.json_schema.strict))
+    if problem := schema.problem():
+        raise InputError(field, problem)
+    return schema.json_rule(schema.root)
+
+
+def _max_tokens(body: Generating, prompt_tokens: int, prompt_field: str, limit: int, default: int | None) -> int:
+    if prompt_tokens == 0:
+        raise InputError(prompt_field, "the prompt is empty")
+    if prompt_tokens >= limit:
+        raise too_long(prompt_field, f"{prompt_tokens} for the prompt and at least 1 for the reply", limit)
+    room = limit - prompt_tokens
+    max_tokens = min(room, default or room) if body.max_tokens is None else body.max_tokens
+    if max_tokens == 0:
+        raise InputError("max_tokens", "must be at least 1")
+    if max_tokens > room:
+        raise too_long("max_tokens", f"{prompt_tokens} for the prompt and {max_tokens} for the reply", limit)
+    if (body.min_tokens or 0) > max_tokens:
+        raise InputError("min_tokens", f"must not exceed the {max_tokens} tokens that the reply may have")
+    return max_tokens
+
+
+def _sampling(body: Generating, model: TextModel, vocab_size: int, copy: int) -> Sampling:
+    def chosen(name: str) -> Any:
+        return getattr(model.defaults, name) if getattr(body, name) is None else getattr(body, name)
+
+    temperature, top_p = chosen("temperature"), chosen("top_p")
+    return Sampling(
+        temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 else temperature,
+        top_k=chosen("top_k") if 0 < chosen("top_k") < vocab_size else 0,
+        top_p=top_p or 1.0,
+        min_p=chosen("min_p"),
+        # Each choice has a seed of its own, which wraps around within 64 bits.
+        seed=None if body.seed is None else (body.seed + copy + (1 << 63)) % (1 << 64) - (1 << 63),
+        presence_penalty=body.presence_penalty or 0.0,
+        frequency_penalty=body.frequency_penalty or 0.0,
+        repetition_penalty=chosen("repetition_penalty"),
+        logit_bias={id: max(-100.0, min(100.0, bias)) for id, bias in (body.logit_bias or {}).items()},
+    )

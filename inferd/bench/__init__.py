@@ -1,0 +1,1 @@
+"""Measurements for users: `inferd bench`."""

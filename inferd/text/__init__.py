@@ -1,0 +1,1 @@
+"""Text in and out: tokenizers, chat templates, reply parsers and grammars. Nothing here imports torch."""

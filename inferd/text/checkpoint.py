@@ -1,0 +1,61 @@
+"""What a checkpoint's small files say about generating text: stop ids and sampling defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from inferd.errors import StartupError
+from inferd.weights.files import read_json
+
+# These families end a turn with tokens that their config.json leaves out.
+_TURN_ENDS = {"qwen3": ("<|im_end|>", "<|endoftext|>"), "gemma4": ("<turn|>", "<|tool_response>")}
+
+
+class GenerationDefaults(msgspec.Struct, frozen=True):
+    """The part of generation_config.json that applies where a request is silent."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    max_new_tokens: int | None = None
+
+
+def find_file(source: str, name: str) -> Path | None:
+    """A file of a folder or a hub repository, or None if it has none of that name."""
+    if Path(source).is_dir():
+        path = Path(source, name)
+        return path if path.is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, name))
+    except errors.EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {name} of {source!r}: {error}") from error
+
+
+def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[GenerationDefaults, set[int]]:
+    """The model's sampling defaults, and the ids that end its replies."""
+    config, generation = _read_json(model, "config.json"), _read_json(model, "generation_config.json")
+    stop_ids: set[int] = set()
+    try:
+        defaults = msgspec.convert({k: v for k, v in generation.items() if v is not None}, GenerationDefaults)
+        for part in (generation, config, config.get("text_config") or {}):
+            ids = msgspec.convert(part.get("eos_token_id"), int | list[int] | None)
+            stop_ids.update([ids] if isinstance(ids, int) else ids or ())
+    except (msgspec.ValidationError, AttributeError) as error:
+        raise StartupError(f"bad sampling defaults or eos_token_id in {model}: {error}") from error
+    for family, names in _TURN_ENDS.items():
+        if str(config.get("model_type")).startswith(family):
+            stop_ids.update(added_tokens[name] for name in names if name in added_tokens)
+    return defaults, stop_ids
+
+
+def _read_json(source: str, name: str) -> dict[str, Any]:
+    path = find_file(source, name)
+    return read_json(path, dict[str, Any]) if path else {}
