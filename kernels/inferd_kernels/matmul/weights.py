@@ -127,6 +127,6 @@ def pack_codes(codes: Tensor) -> Tensor:
     neighbouring inputs, already where the tensor cores want them.
     """
     inputs = codes.shape[-1]
-    padded = torch.nn.functional.pad(codes, (0, packed_words(inputs) * 4 - inputs)).to(torch.int16)
+    padded = torch.nn.functional.pad(codes, (0, packed_words(inputs) * 4 - inputs)).to(torch.uint8)
     first, second, third, fourth = padded.unflatten(-1, (-1, 4, packing_span(inputs) // 4)).unbind(-2)
-    return (first | second << 4 | third << 8 | fourth << 12).flatten(-2)
+    return torch.stack([first | second << 4, third | fourth << 4], -1).flatten(-3).view(torch.int16)

@@ -1,0 +1,198 @@
+"""Each quantised format loads exactly the matrix that its checkpoint stands for, however it is cut or fused."""
+
+import functools
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from inferd.errors import StartupError
+from inferd.models.builder import replicated, split_inputs, split_outputs
+from inferd.models.shard import Shard
+from inferd.weights.checkpoint import Checkpoint
+from inferd.weights.dummy import DummyTensors
+from inferd.weights.formats import packed, select_scheme
+from inferd.weights.formats.dense import DenseFormat
+from inferd_kernels.matmul import linear
+from tests.support.packed import relative_error
+from tests.support.quantised import fp8_config, gptq_config, nvfp4_config, to_fp8, to_gptq, to_nvfp4
+from tests.support.shared import shared_file
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def at_load(weight):
+    return {"weight": weight}, to_fp8(weight, scale_dtype=torch.float32)[1]
+
+
+FORMATS = {
+    "fp8": ((fp8_config(), None), to_fp8),
+    "fp8 at load": ((None, "fp8"), at_load),
+    "gptq storing 7": ((gptq_config(128), "gptq_marlin"), functools.partial(to_gptq, group=128, stored_zero=7)),
+    "gptq storing 8": ((gptq_config(32), None), functools.partial(to_gptq, group=32)),
+    "nvfp4": ((nvfp4_config(), None), to_nvfp4),
+}
+
+
+def write(folder, quantise, names, outputs, inputs, change=lambda stored: None):
+    """Writes matrices whose scales differ from block to block and from one another. Returns what they stand for."""
+    generator, stored, matrices = torch.Generator().manual_seed(0), {}, []
+    for index, name in enumerate(names):
+        ramp = torch.linspace(1, 4, outputs)[:, None] * torch.linspace(3, 1, inputs) * (index + 1)
+        tensors, matrix = quantise(torch.randn(outputs, inputs, generator=generator) * ramp)
+        change(tensors)
+        stored |= {f"{name}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        matrices.append(matrix)
+    save_file(stored, folder / "model.safetensors")
+    return matrices
+
+
+def load(folder, selection, *matrices, device="cpu", dtype=torch.float32):
+    form = select_scheme(*selection).format_of(matrices[0])
+    with Checkpoint([folder / "model.safetensors"], torch.device(device), Shard()) as tensors:
+        weight = form.load(tensors, matrices, dtype)
+    assert weight.size_bytes == form.size_bytes(matrices, dtype)
+    return weight
+
+
+def assert_holds(weight, matrix):
+    torch.testing.assert_close(weight.dequantise(torch.float32).cpu(), matrix, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "ranks"),
+    [(256, 256, 1), (64, 512, 8), (512, 64, 8), (136, 176, 1), (144, 176, 4), (32, 48, 16)],
+    ids=["square", "square input shards", "square output shards", "short blocks", "inside words", "inside bytes"],
+)
+def test_every_shard_is_its_part_of_the_matrix(name, outputs, inputs, ranks, tmp_path):
+    selection, quantise = FORMATS[name]
+    (matrix,) = write(tmp_path, quantise, ["w"], outputs, inputs)
+    for rank in {0, ranks // 2 - 1 if ranks > 1 else 0, ranks - 1}:
+        rows, columns = Shard(rank, ranks).part(outputs, "outputs"), Shard(rank, ranks).part(inputs, "inputs")
+        assert_holds(load(tmp_path, selection, split_outputs("w", outputs, inputs, rows)), matrix[rows])
+        assert_holds(load(tmp_path, selection, split_inputs("w", outputs, inputs, columns)), matrix[:, columns])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "gptq storing 7", "nvfp4"])
+@pytest.mark.parametrize(("inputs", "columns"), [(1024, range(256, 512)), (704, range(88, 176))], ids=["square", "odd"])
+def test_a_shard_multiplies_right_on_the_gpu(name, inputs, columns, tmp_path):
+    selection, quantise = FORMATS[name]
+    (matrix,) = write(tmp_path, quantise, ["w"], 256, inputs)
+    weight = load(tmp_path, selection, split_inputs("w", 256, inputs, columns), device="cuda", dtype=torch.bfloat16)
+    for rows in (1, 40):
+        x = torch.randn(rows, len(columns), dtype=torch.bfloat16)
+        assert relative_error(linear(x.cuda(), weight).cpu(), x.float() @ matrix[:, columns].T) < 8e-3
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_fused_stacks_keep_each_pieces_scales(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(packed, "_BATCH_BYTES", 20_000)
+    selection, quantise = FORMATS[name]
+    names = [f"{expert}.{projection}" for projection in ("gate", "up") for expert in range(3)]
+    gate, up = torch.stack(write(tmp_path, quantise, names, 256, 128)).chunk(2)
+    fused = (
+        split_outputs("{}.gate", 256, 128, range(192, 256), range(64), experts=3),
+        split_outputs("{}.up", 256, 128, range(64, 192), experts=3),
+    )
+    assert_holds(load(tmp_path, selection, *fused), torch.cat([gate[:, 192:], gate[:, :64], up[:, 64:192]], 1))
+
+
+def test_gptq_with_one_group(tmp_path):
+    (matrix,) = write(tmp_path, functools.partial(to_gptq, group=96), ["w"], 16, 96)
+    assert_holds(load(tmp_path, (gptq_config(-1), None), split_inputs("w", 16, 96, range(48, 96))), matrix[:, 48:])
+
+
+def test_a_block_of_zeros_stays_zero_at_load(tmp_path):
+    write(tmp_path, lambda weight: ({"weight": weight * 0}, None), ["w"], 16, 16)
+    assert_holds(load(tmp_path, (None, "fp8"), replicated("w", 16, 16)), torch.zeros(16, 16))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FORMATS)
+def test_dummy_weights_keep_a_products_size_and_do_not_depend_on_the_ranks(name, device):
+    whole, shard = (split_inputs("{}.w", 128, 512, columns, experts=2) for columns in (range(512), range(64, 128)))
+    form, tensors = select_scheme(*FORMATS[name][0]).format_of(whole), DummyTensors(torch.device(device))
+    matrix = form.load(tensors, [whole], torch.float32).dequantise(torch.float32).cpu()
+    assert 0.75 < matrix.std() / whole.dummy_std < 1.25
+    assert_holds(form.load(tensors, [shard], torch.float32), matrix[..., 64:128])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda stored: stored["qzeros"][-1, -1:].add_(1), "asymmetric GPTQ"),
+        (lambda stored: stored.update(g_idx=stored["g_idx"].flip(0)), "act-order"),
+        (lambda stored: stored.pop("scales"), "lacks the tensor w.scales"),
+    ],
+)
+def test_gptq_tensors_that_contradict_the_config_are_refused(change, cause, tmp_path):
+    write(tmp_path, to_gptq, ["w"], 16, 32, change)
+    with pytest.raises(StartupError, match=cause):
+        load(tmp_path, (gptq_config(), None), replicated("w", 16, 32))
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "cause"),
+    [
+        ({"quant_method": "awq"}, None, "'awq' is not supported"),
+        ({"quant_method": "bitsandbytes"}, None, "'bitsandbytes' is not supported"),
+        ({"load_in_4bit": True}, None, "quant_method None"),
+        (None, "awq_marlin", "'awq_marlin' is not supported"),
+        (None, "gptq", "not quantised"),
+        (gptq_config(), "fp8", "contradicts the checkpoint"),
+        (gptq_config(bits=8), None, "8-bit GPTQ"),
+        (gptq_config(bits="four"), None, r"\$.bits"),
+        (gptq_config(0), None, "group_size"),
+        (gptq_config(sym=False), None, "asymmetric"),
+        (gptq_config(desc_act=True), None, "act-order"),
+        (gptq_config(lm_head=True), None, "lm_head"),
+        (gptq_config(checkpoint_format="marlin"), None, "marlin"),
+        (gptq_config(dynamic={"+:.*down_proj": {"bits": 8}}), None, "another bits"),
+        (gptq_config(dynamic={"-:(": {}}), None, "bad pattern"),
+        (fp8_config(None), None, "per-tensor FP8"),
+        (fp8_config(fmt="e5m2"), None, "e5m2"),
+        (fp8_config(activation_scheme="static"), None, "static activation scales"),
+        (fp8_config(scale_fmt="ue8m0"), None, "ue8m0"),
+        (nvfp4_config(format="pack-quantized"), None, "'pack-quantized'"),
+        (nvfp4_config({"group_size": 32}), None, "group_size=32"),
+        (nvfp4_config({"actorder": "group"}), None, "act-order"),
+        (nvfp4_config(kv_cache_scheme={"num_bits": 8}), None, "KV cache"),
+        (nvfp4_config(transform_config={"config_groups": {}}), None, "transformed"),
+        (nvfp4_config(config_groups={}), None, "no config_groups"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(config, flag, cause):
+    with pytest.raises(StartupError, match=cause):
+        select_scheme(config, flag)
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("Qwen3.6-35B-A3B-FP8", "attention gdn expert shared mtp"),
+        ("Qwen3.5-122B-A10B-GPTQ-Int4", "expert"),
+        ("Qwen3.5-122B-A10B-NVFP4", "attention expert shared mtp"),
+    ],
+)
+def test_published_configs_quantise_the_right_modules(model, expected):
+    config = json.loads(shared_file(f"models/configs/{model}.json").read_text())
+    scheme, layer = select_scheme(config["quantization_config"], None), "model.language_model.layers"
+    modules = {
+        "attention": f"{layer}.3.self_attn.q_proj",
+        "gdn": f"{layer}.10.linear_attn.in_proj_z",
+        "expert": f"{layer}.1.mlp.experts.{{}}.gate_proj",
+        "shared": f"{layer}.1.mlp.shared_expert.gate_proj",
+        "mtp": "mtp.layers.0.mlp.experts.{}.up_proj",
+    }
+    quantised = [kind for kind, name in modules.items() if scheme.format_of(replicated(name, 8, 8)) != DenseFormat()]
+    assert quantised == expected.split()
+
+
+def test_each_scheme_has_its_own_identity():
+    selections = [selection for selection, _ in FORMATS.values()]
+    selections += [(None, None), (fp8_config((64, 64)), None), (fp8_config(modules_to_not_convert=["o_proj"]), None)]
+    assert len({select_scheme(*selection).identity for selection in selections}) == len(selections)
+    assert select_scheme(gptq_config(), "gptq_marlin").identity == select_scheme(gptq_config(), None).identity
