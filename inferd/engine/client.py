@@ -1,9 +1,11 @@
 """The text process's handle on the engine's process."""
 
 import asyncio
+import contextlib
 import itertools
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import AsyncGenerator, Callable
@@ -17,7 +19,6 @@ from inferd.config import EngineConfig
 from inferd.engine.messages import (
     Answer,
     EngineInfo,
-    Failed,
     FromEngine,
     GetStats,
     Output,
@@ -32,7 +33,6 @@ from inferd.engine.messages import (
 from inferd.errors import StartupError
 
 SHUTDOWN_TIMEOUT_S = 20.0
-_LAST_WORDS_S = 0.2
 
 
 class EngineDeadError(Exception):
@@ -44,12 +44,13 @@ class EngineClient:
 
     info: EngineInfo
 
-    def __init__(self, process: asyncio.subprocess.Process, socket: zmq.asyncio.Socket) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, link: zmq.asyncio.Socket, lifeline: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[str] = loop.create_future()
         self._ready: asyncio.Future[EngineInfo] = loop.create_future()
         self._process = process
-        self._socket = socket
+        self._link = link
+        self._lifeline = lifeline
         self._streams: dict[int, asyncio.Queue[Output]] = {}
         self._calls: dict[int, asyncio.Future[Stats]] = {}
         self._call_ids = itertools.count()
@@ -58,18 +59,28 @@ class EngineClient:
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
         """Starts the engine and waits until it is ready. Raises `StartupError`."""
-        # The folder keeps other users out. The engine removes it as soon as it has connected.
+        # The folder keeps other users out. It is removed once the engine is ready, or by the engine if we die.
         folder = tempfile.mkdtemp(prefix="inferd-")
-        socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
-        socket.hwm = socket.linger = 0  # The server's admission limit bounds these queues.
-        socket.bind(f"ipc://{folder}/engine")
-        # The engine ends when its stdin closes. Its own session keeps a terminal's Ctrl-C for the server to handle.
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "inferd.engine", msgspec.json.encode(config).decode(), f"{folder}/engine"),
-            stdin=asyncio.subprocess.PIPE,
-            start_new_session=True,
-        )
-        self = cls(process, socket)
+        link = zmq.asyncio.Context.instance().socket(zmq.PAIR)
+        link.hwm = link.linger = 0  # The server's admission limit bounds these queues.
+        link.bind(f"ipc://{folder}/engine")
+        # The engine ends when its stdin closes, and writes there why it ends if it fails.
+        lifeline, far_end = socket.socketpair()
+        lifeline.setblocking(False)
+        with far_end:
+            process = await asyncio.create_subprocess_exec(
+                *(
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "inferd.engine",
+                    msgspec.json.encode(config).decode(),
+                    f"{folder}/engine",
+                ),
+                stdin=far_end.fileno(),
+                start_new_session=True,  # A terminal's Ctrl-C is for the server, which then drains.
+            )
+        self = cls(process, link, lifeline)
         try:
             either: list[asyncio.Future] = [self._ready, self.failure]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -116,11 +127,10 @@ class EngineClient:
         await self._call(ResetPrefixCache)
 
     async def close(self) -> None:
-        assert self._process.stdin is not None
         if self._ready.done() and not self.failure.done():
             self._send(Shutdown())
         else:
-            self._process.stdin.close()
+            self._lifeline.shutdown(socket.SHUT_WR)
         try:
             await asyncio.wait_for(self._process.wait(), SHUTDOWN_TIMEOUT_S)
         except TimeoutError:
@@ -129,7 +139,8 @@ class EngineClient:
         self._fail("the engine was shut down")
         for task in self._tasks:
             task.cancel()
-        self._socket.close()
+        self._link.close()
+        self._lifeline.close()
 
     async def _call(self, kind: Callable[[int], ToEngine]) -> Stats:
         if self.failure.done():
@@ -144,12 +155,12 @@ class EngineClient:
 
     def _send(self, message: ToEngine) -> None:
         if not self.failure.done():
-            self._socket.send(msgspec.msgpack.encode(message))
+            self._link.send(msgspec.msgpack.encode(message))
 
     async def _receive(self) -> None:
         decoder = msgspec.msgpack.Decoder(FromEngine)
         while True:
-            match decoder.decode(await self._socket.recv()):
+            match decoder.decode(await self._link.recv()):
                 case Outputs(outputs):
                     for output in outputs:
                         if (queue := self._streams.get(output.id)) is not None:
@@ -159,14 +170,14 @@ class EngineClient:
                         answer.set_result(stats)
                 case EngineInfo() as info:
                     self._ready.set_result(info)
-                case Failed(message):
-                    self._fail(message)
 
     async def _watch(self) -> None:
         status = await self._process.wait()
-        await asyncio.sleep(_LAST_WORDS_S)
+        last_words = b""
+        with contextlib.suppress(OSError):
+            last_words = self._lifeline.recv(1 << 16)
         cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        self._fail(f"the engine's process {cause}")
+        self._fail(last_words.decode(errors="replace") or f"the engine's process {cause}")
 
     def _fail(self, message: str) -> None:
         if self.failure.done():

@@ -123,11 +123,5 @@ class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
     device: str
 
 
-class Failed(msgspec.Struct, tag=True):
-    """The engine's last message: it could not start, or cannot go on."""
-
-    message: str
-
-
 ToEngine = Request | Stop | ResetPrefixCache | GetStats | Shutdown
-FromEngine = Outputs | Answer | EngineInfo | Failed
+FromEngine = Outputs | Answer | EngineInfo

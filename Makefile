@@ -1,0 +1,27 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+# The driver's CUDA version picks the extra. Without a GPU there is none.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+EXTRAS := dev$(if $(CUDA),$(if $(filter 12,$(CUDA)),$(shell echo ,cu12),$(shell echo ,cu13)))
+
+.PHONY: venv run test lint
+
+venv: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+run: venv
+	$(BIN)/inferd serve $(MODEL) $(ARGS)
+
+test: venv
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,32 @@
+"""`CONFIG SOCKET` runs rank 0 for the server at that socket, and `CONFIG` alone runs another rank."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from inferd.config import EngineConfig
+from inferd.engine.lifeline import end_with_parent
+
+
+def main(config_json: str, socket_path: str | None = None) -> None:
+    config = msgspec.json.decode(config_json, type=EngineConfig)
+    # torch takes seconds to import, and the parent may die meanwhile, so the imports come after the tie.
+    if socket_path is None:
+        end_with_parent(lambda: None)
+        from inferd.engine.ranks import follow_under_torchrun
+
+        follow_under_torchrun(config)
+    folder = Path(socket_path).parent
+    end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
+    link = zmq.Context().socket(zmq.PAIR)
+    link.hwm = 0
+    link.connect(f"ipc://{socket_path}")
+    from inferd.engine.process import serve
+
+    serve(config, link)
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,137 @@
+"""What the scheduler tells every rank, and what comes back. Groups are numbered in the model's order."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from inferd.engine.messages import Logprobs, Sampling
+
+
+class Join(msgspec.Struct, kw_only=True):
+    """Gives a row of the device's tables to a sequence."""
+
+    row: int
+    sampling: Sampling
+    seed: int
+    prompt: list[int]
+    output: list[int]
+    banned_tokens: list[int]
+    banned_before: int
+    draft_page: int
+    """The MTP page with the hidden state that precedes the first computed token, or 0."""
+
+
+class Chunk(msgspec.Struct, kw_only=True):
+    row: int
+    start: int
+    tokens: list[int]
+    state_source: int
+    state_slot: int
+    snapshots: dict[int, int]
+    """State slots by position."""
+    samples: bool
+    scored: list[int]
+    """The tokens that follow the first of `tokens`, when prompt logprobs are wanted."""
+
+
+class Step(msgspec.Struct, kw_only=True):
+    number: int = 0
+    table_edits: list[tuple[int, int, int, int]] = []
+    """(group, row, block, page). They are applied in stream order, so never under a step that is running."""
+    masks: bytes = b""
+    mask_rows: list[int] = []
+    """For each sampled position, its row in `masks` or -1. Empty when no grammar applies."""
+    top_logprobs: int | None = None
+
+
+class Prefill(Step, tag=True):
+    joins: list[Join]
+    chunks: list[Chunk]
+
+
+class Decode(Step, tag=True):
+    rows: list[int]
+    state_slots: list[int]
+    snapshot_slots: list[int]
+    drafts: int
+    drafted: bool = False
+    """A `Draft` has already made this step's drafts."""
+
+
+class Draft(msgspec.Struct, tag=True):
+    """The first half of a step whose grammar masks depend on its drafts."""
+
+    step: Decode
+
+
+@dataclass
+class StepResult:
+    """One entry for each chunk or row."""
+
+    tokens: list[list[int]]
+    finite: list[bool]
+    logprobs: list[list[Logprobs]] = field(default_factory=list)
+    prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+
+
+class Lookup(msgspec.Struct, tag=True):
+    id: int
+    chain: bytes
+    held: list[list[tuple[int, int]]]
+    """For each group, the block ranges that the engine has itself."""
+
+
+class Release(msgspec.Struct, tag=True):
+    lookup: int
+
+
+class Load(msgspec.Struct, tag=True):
+    id: int
+    lookup: int
+    units: list[list[tuple[int, int]]]
+    """For each group, (block, page or slot)."""
+    after_step: int
+
+
+class CancelLoad(msgspec.Struct, tag=True):
+    load: int
+
+
+class Stored(msgspec.Struct, array_like=True):
+    group: int
+    block: int
+    key: bytes
+    parent: bytes
+    unit: int
+    priority: int = 0
+
+
+class Store(msgspec.Struct, tag=True):
+    id: int
+    items: list[Stored]
+    after_step: int
+
+
+class Supersede(msgspec.Struct, tag=True):
+    group: int
+    keys: list[bytes]
+
+
+class Done(msgspec.Struct):
+    """One rank's answer to a `Lookup`, `Load` or `Store`."""
+
+    id: int
+    tiers: list[bytes] = []
+    """Of a lookup that kvd answered: for each group, the tier of each block."""
+    failed: list[tuple[int, int]] = []
+    """Of a load: the (group, block) that did not arrive valid."""
+
+
+TransferCommand = Lookup | Release | Load | CancelLoad | Store | Supersede
+
+
+class Exit(msgspec.Struct, tag=True):
+    pass
+
+
+Command = Prefill | Decode | Draft | TransferCommand | Exit

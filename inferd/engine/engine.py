@@ -1,0 +1,152 @@
+"""The engine: schedule, launch, commit."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from inferd.config import EngineConfig
+from inferd.engine.commands import Decode, Draft, TransferCommand
+from inferd.engine.execution.place import choose_device
+from inferd.engine.execution.results import Pending
+from inferd.engine.execution.worker import Worker
+from inferd.engine.lifeline import fail
+from inferd.engine.messages import EngineInfo, Output, Request, Stats
+from inferd.engine.ranks import Followers, leader_place
+from inferd.engine.scheduling.batching import Batch
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.scheduler import Scheduler
+from inferd.engine.scheduling.sequence import Sequence
+from inferd.engine.scheduling.transfers import Transfers
+from inferd.models.loading import open_model
+from inferd.text.grammar import GrammarCompiler, GrammarError, Matcher
+from kvd.client import root_key
+
+log = logging.getLogger("inferd")
+POLL_S = 1e-4
+_STORE_PATIENCE_S = 1.0
+"""A reply's end waits this long for its stores, so that a client that has its answer can count on a hit."""
+
+
+class Engine:
+    """Call `collect` and `launch` in turn. Neither waits for the device or for kvd."""
+
+    def __init__(self, config: EngineConfig, on_rank_death: Callable[[str], None] = fail) -> None:
+        place = leader_place(config)
+        device = choose_device(config, place)
+        source = open_model(config, device.type)
+        self._grammars = None
+        if config.tokenizer is not None:
+            self._grammars = ThreadPoolExecutor(1).submit(GrammarCompiler, config.tokenizer, source.spec.vocab_size)
+        self._followers = Followers(config, place, device, on_rank_death)
+        self.worker = Worker(config, source, place, device)
+        plan = self.worker.plan
+        self._transfers = Transfers(self._send, place.size) if self.worker.offload else None
+        self.scheduler = Scheduler(plan.limits, Cache(plan.spec.groups, plan.units), self._transfers)
+        self.info = EngineInfo(
+            max_model_len=plan.limits.max_model_len,
+            max_num_seqs=plan.limits.max_seqs,
+            vocab_size=plan.spec.vocab_size,
+            device=device.type,
+        )
+        self._pending: deque[Pending] = deque()
+        self._outputs: list[Output] = []
+        self._endings: list[tuple[float, Sequence, Output]] = []
+        self._changed = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self.scheduler.is_idle and not self._endings and not self._outputs
+
+    def add(self, request: Request) -> None:
+        try:
+            matcher = self._matcher(request)
+        except GrammarError as error:
+            self._outputs.append(Output(request.id, [], "error", str(error)))
+            return
+        self.scheduler.add(Sequence(request, root_key(model=self.worker.root, salt=request.cache_salt), matcher))
+        self._changed = True
+
+    def stop(self, request_id: int, kept_tokens: int) -> None:
+        self.scheduler.stop(request_id, kept_tokens)
+        self._changed = True
+
+    def collect(self) -> list[Output]:
+        """Commits the transfers and steps that have finished."""
+        self._collect_transfers()
+        outputs, self._outputs = self._outputs, []
+        now = time.monotonic()
+        while self._pending and self._pending[0].is_done():
+            self._changed = True
+            for seq, output in self.scheduler.commit(self._pending.popleft().result()):
+                if output.finish:
+                    self._endings.append((now + _STORE_PATIENCE_S, seq, output))
+                else:
+                    outputs.append(output)
+        endings, self._endings = self._endings, []
+        for deadline, seq, output in endings:
+            if seq.stores_under_way and now < deadline:
+                self._endings.append((deadline, seq, output))
+            else:
+                outputs.append(output)
+        return outputs
+
+    def launch(self) -> bool:
+        """Starts a step, if one can be started."""
+        batch = self.scheduler.schedule() if self._changed else None
+        self._changed = batch is not None
+        if batch is None:
+            return False
+        if any(entry.seq.matcher and entry.samples for entry in batch.entries):
+            self.scheduler.add_masks(batch, self._drafts_of(batch))
+        self._followers.send(batch.step)
+        self._pending.append(self.worker.launch(batch.step))
+        return True
+
+    def reset_prefix_cache(self) -> None:
+        self._finish_stores()
+        for pool in self.scheduler.cache.pools:
+            pool.forget()
+
+    def stats(self) -> Stats:
+        return self.scheduler.stats(kvd_attached=bool(self.worker.offload and self.worker.offload.client.attached))
+
+    def close(self) -> None:
+        self._finish_stores()
+        self._followers.close()
+        self.worker.close()
+
+    def _matcher(self, request: Request) -> Matcher | None:
+        if request.grammar is None:
+            return None
+        if self._grammars is None:
+            raise GrammarError("a grammar needs a tokenizer, and the server was started without one")
+        return self._grammars.result().matcher(request.grammar, request.stop_token_ids)
+
+    def _drafts_of(self, batch: Batch) -> list[list[int]]:
+        step = batch.step
+        if not isinstance(step, Decode) or not step.drafts:
+            return [[] for _ in batch.entries]
+        self._followers.send(Draft(step))
+        step.drafted = True
+        return self.worker.draft(Draft(step)).tolist()
+
+    def _send(self, command: TransferCommand) -> None:
+        self._followers.send(command)
+        self.worker.transfer(command)
+
+    def _collect_transfers(self) -> None:
+        if self._transfers:
+            for done in self.worker.poll() + self._followers.poll():
+                self._transfers.collect(done)
+                self._changed = True
+            self.scheduler.publisher.flush()
+
+    def _finish_stores(self) -> None:
+        """kvd's client ends every store in bounded time."""
+        under_way = self.scheduler.publisher.stores_under_way
+        waited_for = set(under_way)
+        while waited_for & under_way:
+            time.sleep(POLL_S)
+            self._collect_transfers()

@@ -1,0 +1,1 @@
+"""Carries out the scheduler's commands on one rank's device."""

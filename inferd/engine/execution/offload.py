@@ -1,0 +1,90 @@
+"""One rank's side of kvd: it looks up, loads and stores its own parts of each object."""
+
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Release, Store, Supersede, TransferCommand
+from inferd.engine.execution.place import Place
+from inferd.engine.execution.workspace import Workspace
+from inferd.models.cache_groups import heads_of_rank
+from kvd.client import Client, Group, Item, Match, Transfer
+
+
+def kvd_groups(space: Workspace, place: Place) -> list[Group]:
+    groups = []
+    for group, tensors in zip(space.plan.spec.groups, space.storage, strict=True):
+        on_machine = [heads_of_rank(group.parts, rank, place.size) for rank in place.machine_ranks]
+        own, first, stop = on_machine[place.local_rank], on_machine[0].start, on_machine[-1].stop
+        views = space.plan.layout.part_views(group, tensors)
+        groups.append(
+            Group(
+                # A machine that holds only some of the heads stores objects of a kind of their own.
+                group.name if stop - first == group.parts else f"{group.name}:{first}-{stop}",
+                group.kind,
+                [view if view.is_cuda else view.numpy() for view in views],
+                window_blocks=group.window_blocks,
+                parts=stop - first,
+                first_part=own.start - first,
+                writes=on_machine.index(own) == place.local_rank,
+            )
+        )
+    return groups
+
+
+class Offload:
+    def __init__(
+        self, client: Client, names: list[str], event_of_step: Callable[[int], torch.cuda.Event | None]
+    ) -> None:
+        self.client = client
+        self.under_way = 0
+        self._names = names
+        self._event_of_step = event_of_step
+        self._matches: dict[int, Match] = {}
+        self._loads: dict[int, Transfer] = {}
+        self._finished: queue.SimpleQueue[tuple[Lookup | Load | Store, Future, object]] = queue.SimpleQueue()
+
+    def start(self, command: TransferCommand) -> None:
+        names = self._names
+        match command:
+            case Lookup(chain=chain, held=held):
+                ranges = {names[index]: [range(*span) for span in spans] for index, spans in enumerate(held)}
+                self._watch(command, self.client.lookup(chain, ranges))
+            case Release(lookup=lookup):
+                self._matches.pop(lookup).release()
+            case Load(lookup=lookup, units=units):
+                event = self._event_of_step(command.after_step)
+                slots = {name: pairs for name, pairs in zip(names, units, strict=True) if pairs}
+                transfer = self.client.load(self._matches.pop(lookup), slots, after=event and event.cuda_event)
+                self._loads[command.id] = transfer
+                self._watch(command, transfer.future, event)
+            case CancelLoad(load=load) if load in self._loads:
+                self._loads[load].cancel()
+            case Store(items=stored):
+                event = self._event_of_step(command.after_step)
+                items = [Item(names[s.group], s.block, s.key, s.parent, s.unit, s.priority) for s in stored]
+                self._watch(command, self.client.store(items, after=event and event.cuda_event), event)
+            case Supersede(group=group, keys=keys):
+                self.client.supersede(names[group], keys)
+
+    def poll(self) -> list[Done]:
+        answers = []
+        while not self._finished.empty():
+            command, future, _ = self._finished.get()
+            self.under_way -= 1
+            done, result = Done(command.id), future.result()
+            if isinstance(command, Lookup):
+                self._matches[command.id] = result
+                done.tiers = [result.tiers[name] for name in self._names] if self.client.attached else []
+            elif isinstance(command, Load):
+                del self._loads[command.id]
+                done.failed = [(self._names.index(name), block) for name, block in result]
+            answers.append(done)
+        return answers
+
+    def _watch(self, command: Lookup | Load | Store, future: Future[Any], kept_alive: object = None) -> None:
+        self.under_way += 1
+        future.add_done_callback(lambda _: self._finished.put((command, future, kept_alive)))

@@ -1,0 +1,72 @@
+"""Where a rank runs: its number, its machine's ranks and its device."""
+
+import importlib.util
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from inferd.config import EngineConfig
+from inferd.errors import StartupError
+
+log = logging.getLogger("inferd")
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Place":
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+
+    @property
+    def machine_ranks(self) -> range:
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size)
+
+
+def ranks_share_a_gpu() -> bool:
+    """For testing the sharded GPU path on one card. NCCL cannot do that, so the ranks use gloo and no graphs."""
+    return os.environ.get("INFERD_SHARE_GPU") == "1"
+
+
+def choose_device(config: EngineConfig, place: Place) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise StartupError(f"--device cuda: torch {torch.__version__} finds no CUDA GPU")
+    gpus = torch.cuda.device_count()
+    if place.local_size > gpus and not ranks_share_a_gpu():
+        sizes = ", ".join(str(size) for size in range(1, gpus + 1) if config.tensor_parallel_size % size == 0)
+        raise StartupError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} puts {place.local_size} ranks on a machine with "
+            f"{gpus} GPU(s). The sizes that work here are {sizes}"
+        )
+    _check_extras(config)
+    return torch.device("cuda", 0 if ranks_share_a_gpu() else place.local_rank)
+
+
+def usable_bytes(config: EngineConfig, place: Place, device: torch.device) -> int:
+    """What this rank may take, for weights and all else."""
+    if device.type == "cpu":
+        available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+        assert available
+        return int(available[1]) * 1024 // place.local_size
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * config.gpu_memory_utilization)) // (place.local_size if ranks_share_a_gpu() else 1)
+
+
+def _check_extras(config: EngineConfig) -> None:
+    extra = f"cu{(torch.version.cuda or '13').partition('.')[0]}"
+    remedy = f"install the {extra} extra: pip install '.[{extra}]' in a checkout, or add [{extra}] to the wheel's path"
+    if importlib.util.find_spec("cupy") is None and (config.kvd_dir or config.kv_offloading_bytes != 0):
+        raise StartupError(f"CuPy is needed on a GPU and is not installed; {remedy}")
+    if importlib.util.find_spec("flashinfer") is None and config.attention_backend != "triton":
+        log.warning("FlashInfer is not installed, so prefill is slower than it could be; %s", remedy)

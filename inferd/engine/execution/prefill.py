@@ -1,0 +1,121 @@
+"""One forward pass over chunks of prompts."""
+
+import itertools
+
+import numpy as np
+import torch
+
+from inferd.engine.commands import Prefill, StepResult
+from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
+from inferd.engine.execution.workspace import Workspace
+from inferd.engine.limits import SCORED_ROWS
+from inferd.models.batch import Batch
+from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
+from inferd_kernels.gdn import GdnSequence
+from inferd_kernels.sampling import top_logprobs
+
+
+def run_prefill(space: Workspace, step: Prefill) -> Pending:
+    for join in step.joins:
+        space.join(join)
+    space.edit_tables(step)
+    chunks = step.chunks
+    lengths = [len(chunk.tokens) for chunk in chunks]
+    firsts = [0, *itertools.accumulate(lengths)]
+    tokens, positions, owners = space.upload(
+        np.concatenate([chunk.tokens for chunk in chunks]),
+        np.concatenate([np.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]),
+        np.repeat(np.arange(len(chunks)), lengths),
+    )
+    batch = _batch(space, step, positions)
+    hidden = space.model.forward(tokens, batch)
+
+    sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
+    tensors = {"finite": sums.isfinite()}
+    sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
+    if sampling:
+        tensors |= _sample(space, step, hidden, [(index, firsts[index + 1] - 1) for index in sampling])
+    for index, chunk in enumerate(chunks):
+        if chunk.scored:
+            scores = _score(space, hidden[firsts[index] :], chunk.scored, step.top_logprobs or 0)
+            tensors |= logprob_tensors(f"prompt{index}:", scores)
+    if space.drafts_group is not None:
+        _fill_draft_pages(space, space.drafts_group, step, tokens, hidden, batch, firsts)
+
+    def read(values: dict[str, list]) -> StepResult:
+        result = StepResult([[] for _ in chunks], values["finite"], [[] for _ in chunks])
+        logprobs = read_logprobs("logprobs", values)
+        for at, index in enumerate(sampling):
+            result.tokens[index] = values["tokens"][at]
+            result.finite[index] &= bool(values["finite_logits"][at])
+            result.logprobs[index] = logprobs[at : at + 1]
+        result.prompt_logprobs = {index: read_logprobs(f"prompt{index}:", values) for index in range(len(chunks))}
+        return result
+
+    return Pending(tensors, read)
+
+
+def _batch(space: Workspace, step: Prefill, positions: torch.Tensor) -> Batch:
+    chunks = step.chunks
+    rows, starts, lengths = [c.row for c in chunks], [c.start for c in chunks], [len(c.tokens) for c in chunks]
+    attention = {}
+    for index, paged in space.attention.items():
+        pages = [space.host_tables[index, c.row, : blocks_for(c.start + len(c.tokens))].tolist() for c in chunks]
+        attention[space.plan.spec.groups[index].name] = paged.prefill(rows, starts, lengths, pages)
+    sequences = [GdnSequence(c.start, len(c.tokens), c.state_source, c.state_slot, c.snapshots) for c in chunks]
+    return Batch(positions, attention, space.gdn.prefill(sequences) if space.gdn else None)
+
+
+def _sample(
+    space: Workspace, step: Prefill, hidden: torch.Tensor, ends: list[tuple[int, int]]
+) -> dict[str, torch.Tensor]:
+    """`ends` pairs each chunk that ends its prompt with its last row in `hidden`."""
+    chunks = [step.chunks[index] for index, _ in ends]
+    space.load_masks(step)
+    rows, starts, lasts, mask_rows = space.upload(
+        [chunk.row for chunk in chunks],
+        [chunk.start + len(chunk.tokens) - 1 for chunk in chunks],
+        [last for _, last in ends],
+        step.mask_rows or [-1] * len(chunks),
+    )
+    logits = space.model.logits(hidden[lasts])
+    tokens, _, finite = space.sampler.sample(logits, rows, starts, None, space.masks, mask_rows)
+    space.agree(tokens)
+    space.lengths[rows] = starts + 1
+    space.tokens[rows] = tokens[:, 0]
+    tensors = {"tokens": tokens, "finite_logits": finite}
+    if step.top_logprobs is not None:
+        tensors |= logprob_tensors("logprobs", top_logprobs(logits, tokens[:, 0], step.top_logprobs))
+    return tensors
+
+
+def _score(space: Workspace, hidden: torch.Tensor, targets: list[int], top: int) -> list[torch.Tensor]:
+    pieces = zip(hidden[: len(targets)].split(SCORED_ROWS), space.upload(targets)[0].split(SCORED_ROWS), strict=True)
+    scores = [top_logprobs(space.model.logits(rows), wanted, top) for rows, wanted in pieces]
+    return [torch.cat(column) for column in zip(*scores, strict=True)]
+
+
+def _fill_draft_pages(
+    space: Workspace,
+    group: int,
+    step: Prefill,
+    tokens: torch.Tensor,
+    hidden: torch.Tensor,
+    batch: Batch,
+    firsts: list[int],
+) -> None:
+    """MTP entry j is made from hidden state j - 1 and token j, so a block depends on no token after it."""
+    assert space.model.mtp is not None
+    rows, first, last = space.upload([c.row for c in step.chunks], firsts[:-1], [n - 1 for n in firsts[1:]])
+    previous = hidden.roll(1, 0)
+    previous[first] = space.hidden[rows]
+    space.model.mtp.write_kv(tokens, previous, batch)
+    space.hidden[rows] = hidden[last]
+    block_ends = [
+        (space.host_tables[group, chunk.row, block], offset + (block + 1) * BLOCK_TOKENS - 1 - chunk.start)
+        for chunk, offset in zip(step.chunks, firsts, strict=False)
+        for block in range(chunk.start // BLOCK_TOKENS, (chunk.start + len(chunk.tokens)) // BLOCK_TOKENS)
+    ]
+    if block_ends:
+        pages, ends = space.upload(*np.array(block_ends).T)
+        space.storage[group]["hidden"][pages] = hidden[ends, None]

@@ -1,0 +1,50 @@
+"""Runs every kind of step once before serving, so that no request meets a compile or runs out of memory."""
+
+import torch
+
+from inferd.engine.commands import Chunk, Prefill
+from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.prefill import run_prefill
+from inferd.engine.execution.workspace import Workspace
+from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
+from inferd_kernels.matmul import WARM_UP_ROWS
+from inferd_kernels.moe import WARM_UP_TOKENS
+
+
+def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> None:
+    limits = space.plan.limits
+    for attention in space.attention.values():
+        attention.warm_up()
+    largest = min(limits.max_batched_tokens, limits.max_seqs * limits.max_model_len)
+    _prefill(space, largest, -(-largest // limits.max_model_len))
+    _prefill(space, min(largest, 16 * limits.max_seqs), min(largest, limits.max_seqs))
+    for tokens in sorted({*WARM_UP_ROWS, *WARM_UP_TOKENS, BLOCK_TOKENS}):
+        if tokens <= min(largest, limits.max_model_len):
+            _prefill(space, tokens, 1)
+    for rows in WARM_UP_ROWS:
+        space.model.logits(space.hidden.new_zeros(rows, space.hidden.shape[1]))
+    space.host_tables.fill(0)
+    space.tables.zero_()
+
+    torch.cuda.synchronize()
+    pool = torch.cuda.graph_pool_handle() if graphs else None
+    with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
+        for size in reversed(limits.batch_sizes):  # Smaller graphs then reuse the larger ones' memory.
+            decoder.warm_up(size, pool)
+    torch.cuda.synchronize()
+
+
+def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
+    """Every block is page 1, since there may be fewer pages than this. The results are of no use."""
+    step = Prefill(joins=[], chunks=[], top_logprobs=1)
+    for row in range(1, seqs + 1):
+        length = min((tokens + row - 1) // seqs, space.plan.limits.max_model_len)
+        step.table_edits += [(group, row, block, 1) for group in space.attention for block in range(blocks_for(length))]
+        ids = [token % space.plan.spec.vocab_size for token in range(length)]
+        scored = ids if row == 1 and length <= BLOCK_TOKENS else []
+        step.chunks.append(
+            Chunk(
+                row=row, start=0, tokens=ids, state_source=0, state_slot=row, snapshots={}, samples=True, scored=scored
+            )
+        )
+    run_prefill(space, step)

@@ -1,0 +1,115 @@
+"""One rank: its share of the model and the cache, and its connection to kvd."""
+
+import contextlib
+import logging
+import secrets
+from collections import deque
+
+import torch
+
+from inferd.config import EngineConfig
+from inferd.engine.commands import Decode, Done, Draft, Prefill, TransferCommand
+from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.offload import Offload, kvd_groups
+from inferd.engine.execution.place import Place, ranks_share_a_gpu, usable_bytes
+from inferd.engine.execution.prefill import run_prefill
+from inferd.engine.execution.results import Pending
+from inferd.engine.execution.storage import LAYOUT_VERSION
+from inferd.engine.execution.warm_up import warm_up
+from inferd.engine.execution.workspace import Workspace
+from inferd.engine.limits import STEPS_IN_FLIGHT
+from inferd.engine.planning import make_plan
+from inferd.errors import StartupError
+from inferd.models.cache_groups import BLOCK_TOKENS
+from inferd.models.loading import ModelSource
+from inferd.models.shard import Shard
+from kvd.client import Client, KvdError, PrivateDaemon, root_key
+from kvd.sizes import format_size
+
+log = logging.getLogger("inferd")
+_PRIVATE_ATTACH_S = 60.0
+_SHARED_ATTACH_S = 1.0
+
+
+class Worker:
+    """Every rank makes one at the same time, and then gets the same commands in the same order."""
+
+    def __init__(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
+        self._resources = contextlib.ExitStack()
+        self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
+        self.offload: Offload | None = None
+        try:
+            self._start(config, source, place, device)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise StartupError(
+                    f"the GPU ran out of memory while starting; lower --gpu-memory-utilization or "
+                    f"--max-num-batched-tokens. {str(error).partition(' Of the allocated')[0]}"
+                ) from error
+            if isinstance(error, KvdError):
+                raise StartupError(str(error)) from error
+            raise
+
+    @torch.inference_mode()
+    def launch(self, step: Prefill | Decode) -> Pending:
+        if isinstance(step, Prefill):
+            pending = run_prefill(self.space, step)
+        else:
+            if not step.drafted:
+                self.decoder.draft(step)
+            pending = self.decoder.verify(step)
+        self._events.append((step.number, pending.event))
+        return pending
+
+    @torch.inference_mode()
+    def draft(self, command: Draft) -> torch.Tensor:
+        return self.decoder.draft(command.step)
+
+    def transfer(self, command: TransferCommand) -> None:
+        assert self.offload is not None
+        self.offload.start(command)
+
+    def poll(self) -> list[Done]:
+        return self.offload.poll() if self.offload else []
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _start(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
+        shard = Shard(place.rank, place.size)
+        usable = min(shard.gather_objects(usable_bytes(config, place, device)))
+        self.plan = plan = make_plan(config, source, device.type, usable)
+        log.info("%s", plan.table())
+        directory = config.kvd_dir
+        if directory is None and config.kv_offloading_bytes != 0 and place.local_rank == 0:
+            daemon = self._resources.enter_context(PrivateDaemon(config.kv_offloading_bytes))
+            directory = str(daemon.directory)
+            log.info("Started a private kvd with %s of RAM in %s.", format_size(daemon.size_bytes), directory)
+        directory = shard.gather_objects(directory)[place.machine_ranks.start]
+        team = shard.gather_objects(secrets.token_hex(16))[0]
+
+        model = source.load(device, shard)
+        self.root = root_key(
+            weights=model.weights_digest,
+            model=plan.spec.identity,
+            kv_dtype=str(plan.layout.kv_dtype),
+            layout=LAYOUT_VERSION,
+            block_tokens=BLOCK_TOKENS,
+        )
+        self.space = Workspace(model, plan, device, config.attention_backend)
+        self.decoder = Decoder(self.space)
+        if directory is not None:
+            groups = kvd_groups(self.space, place)
+            client = Client(directory, self.root.hex(), groups, model=config.served_name or config.model, team=team)
+            self._resources.callback(client.close)
+            self.offload = Offload(client, [group.name for group in groups], lambda step: dict(self._events).get(step))
+        if device.type == "cuda":
+            with torch.inference_mode():
+                over_gloo = place.size > 1 and ranks_share_a_gpu()
+                warm_up(self.space, self.decoder, graphs=not config.enforce_eager and not over_gloo)
+        for index, attention in self.space.attention.items():
+            log.info("Attention for the group %s: %s", plan.spec.groups[index].name, attention.description)
+        patience_s = _SHARED_ATTACH_S if config.kvd_dir else _PRIVATE_ATTACH_S
+        if self.offload and not self.offload.client.wait_attached(patience_s):
+            log.warning("No kvd answers in %r. Prompts are recomputed until one does.", directory)

@@ -1,0 +1,44 @@
+"""The sizes that the scheduler keeps to and the device's buffers are made for."""
+
+from dataclasses import dataclass
+
+from inferd.models.cache_groups import blocks_for
+
+STEPS_IN_FLIGHT = 2
+SCORED_ROWS = 128
+"""Prompt logprobs are computed so many tokens at a time."""
+VERIFIED_TOKENS = 128
+"""Up to so many tokens, a step costs little more than reading the weights, so drafts are nearly free."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    max_seqs: int
+    max_batched_tokens: int
+    max_drafts: int
+
+    @property
+    def max_blocks(self) -> int:
+        """Of one sequence. Steps in flight may write drafts past its last token."""
+        return blocks_for(self.max_model_len + STEPS_IN_FLIGHT * (self.max_drafts + 1))
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """A decode batch is padded to the next of these."""
+        sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, self.max_seqs, 64)]
+        return [size for size in sizes if size < self.max_seqs] + [self.max_seqs]
+
+    def batch_size_for(self, seqs: int) -> int:
+        return next(size for size in self.batch_sizes if size >= seqs)
+
+    def drafts_for(self, seqs: int) -> int:
+        return max(0, min(self.max_drafts, VERIFIED_TOKENS // self.batch_size_for(seqs) - 1))
+
+    @property
+    def max_decode_tokens(self) -> int:
+        return max(size * (self.drafts_for(size) + 1) for size in self.batch_sizes)
+
+    @property
+    def max_drafting_seqs(self) -> int:
+        return max((size for size in self.batch_sizes if self.drafts_for(size)), default=0)

@@ -1,0 +1,219 @@
+"""Divides a device's memory, from the config alone."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from inferd.config import EngineConfig
+from inferd.engine.execution.storage import Layout
+from inferd.engine.limits import SCORED_ROWS, STEPS_IN_FLIGHT, Limits
+from inferd.errors import StartupError
+from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, CacheGroup, blocks_for
+from inferd.models.loading import ModelSource, ModelSpec, open_model
+from inferd_kernels.attention import AttentionLimits, PagedAttention
+from inferd_kernels.gdn import GatedDeltaNet
+from inferd_kernels.sampling import Sampler
+from kvd.sizes import format_size
+
+RUNTIME_BYTES = 1 << 30
+"""The CUDA context, libraries' workspaces, kvd's staging buffers and the graphs themselves."""
+_DEFAULT_BATCHED_TOKENS = {"cuda": 8192, "cpu": 2048}
+_DEFAULT_GPU_BYTES = 81_559 << 20
+_TYPICAL_TOKENS = 4096
+"""When memory is short, it is split between pages and states as if sequences were this long."""
+_MIN_WINDOW_CHUNK_BLOCKS = 4
+_MAX_UNITS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ModelSpec
+    layout: Layout
+    limits: Limits
+    units: list[int]
+    """Pages or slots, for each group."""
+    fixed: dict[str, int]
+    """Bytes that are not cache, by use."""
+    notes: list[str]
+
+    @property
+    def attention_limits(self) -> AttentionLimits:
+        return _attention_limits(self.limits)
+
+    def table(self) -> str:
+        rows = [(use, size, "") for use, size in self.fixed.items()]
+        for group, units in zip(self.spec.groups, self.units, strict=True):
+            holds = f"{units:,} slots" if group.kind == "state" else f"{units * BLOCK_TOKENS:,} tokens"
+            rows.append((f"cache: {group.name}", (units + 1) * self.layout.unit_bytes(group), holds))
+        rows.append(("total", sum(size for _, size, _ in rows), "on each rank" if self.layout.ranks > 1 else ""))
+        lines = [f"  {use:<24}{format_size(size):>12}  {remark}".rstrip() for use, size, remark in rows]
+
+        whole = dataclasses.replace(self.layout, ranks=1)
+        per_token = sum(whole.unit_bytes(group) for group in self.spec.groups if not _units_per_seq(group))
+        per_snapshot = sum(whole.unit_bytes(group) * _units_per_snapshot(group) for group in self.spec.groups)
+        limits = self.limits
+        lines.append(f"Cache: {per_token // BLOCK_TOKENS:,} bytes per token and {per_snapshot:,} per snapshot.")
+        lines.append(
+            f"Limits: {limits.max_model_len:,} tokens of context, {limits.max_seqs} sequences, "
+            f"{limits.max_batched_tokens:,} tokens in a step."
+        )
+        return "\n".join(["Memory:", *lines, *self.notes])
+
+
+def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
+    total = gpu_memory_bytes or _DEFAULT_GPU_BYTES
+    plan = make_plan(config, open_model(config, "cuda"), "cuda", int(total * config.gpu_memory_utilization))
+    return f"On a GPU with {format_size(total)}, of which {config.gpu_memory_utilization:.0%} is used.\n{plan.table()}"
+
+
+def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
+    """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little."""
+    spec = source.spec
+    if config.max_model_len is not None and config.max_model_len > spec.max_positions:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the model's {spec.max_positions} positions"
+        )
+    kv_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else spec.dtype
+    layout = Layout(spec.dtype, kv_dtype, spec.hidden_size, config.tensor_parallel_size)
+    asked = limits = Limits(
+        config.max_model_len or spec.max_positions,
+        config.max_num_seqs,
+        config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[device_type],
+        config.num_speculative_tokens,
+    )
+    for _ in range(2):  # Lower limits need less scratch, which the second pass gives to the cache.
+        fixed = _fixed_bytes(source, layout, limits, device_type)
+        cache_bytes = usable_bytes - sum(fixed.values())
+        wanted_bytes = config.kv_cache_memory_bytes
+        if device_type == "cpu" and wanted_bytes is None:
+            cache_bytes = min(cache_bytes, max(4 << 30, cache_bytes // 4, _least_bytes(spec, layout, limits, config)))
+        needed = max(_least_bytes(spec, layout, limits, config), wanted_bytes or 0)
+        if needed > min(cache_bytes, wanted_bytes or cache_bytes):
+            raise StartupError(_does_not_fit(config, fixed, needed, usable_bytes))
+        limits, units = _divide(spec, layout, limits, wanted_bytes or cache_bytes, config.max_model_len is None)
+
+    notes = []
+    if limits.max_seqs < asked.max_seqs:
+        notes.append(f"Running at most {limits.max_seqs} sequences at once: the states of {asked.max_seqs} do not fit.")
+    if limits.max_model_len < asked.max_model_len:
+        notes.append(
+            f"The context is limited to {limits.max_model_len:,} of the model's {asked.max_model_len:,} tokens. "
+            "A larger --max-model-len takes the memory from other sequences."
+        )
+    return Plan(spec, layout, limits, units, fixed, notes)
+
+
+def _attention_limits(limits: Limits) -> AttentionLimits:
+    tokens = max(limits.max_batched_tokens, limits.max_decode_tokens)
+    return AttentionLimits(limits.max_seqs, tokens, limits.max_blocks * BLOCK_TOKENS, limits.max_drafts + 1)
+
+
+def _fixed_bytes(source: ModelSource, layout: Layout, limits: Limits, device_type: str) -> dict[str, int]:
+    spec, attention_limits = source.spec, _attention_limits(limits)
+    scratch = 0
+    for group in spec.groups:
+        if isinstance(group, AttentionGroup):
+            if not group.drafts:
+                scratch += PagedAttention.scratch_bytes(layout.attention_shape(group), attention_limits, spec.dtype)
+        else:
+            sizes = (group.layers, attention_limits.max_tokens, limits.max_drafting_seqs, limits.max_drafts + 1)
+            scratch += GatedDeltaNet.scratch_bytes(layout.gdn_shape(group), *sizes, spec.dtype)
+    rows = limits.max_seqs + 1
+    # Decode keeps a copy of its logits, and its graphs keep their activations apart from prefill's.
+    logit_rows = 2 * limits.max_decode_tokens + max(limits.max_seqs, 2 * SCORED_ROWS)
+    fixed = {
+        "weights": source.weight_bytes(layout.ranks),
+        "activations": source.activation_bytes(attention_limits.max_tokens, layout.ranks)
+        + source.activation_bytes(limits.max_decode_tokens, layout.ranks),
+        "kernel scratch": scratch + 4 * len(spec.groups) * rows * limits.max_blocks,
+        "logits and sampling": 4 * logit_rows * spec.vocab_size
+        + Sampler.memory_bytes(rows, spec.vocab_size, limits.max_decode_tokens),
+    }
+    return fixed | ({"CUDA runtime": RUNTIME_BYTES} if device_type == "cuda" else {})
+
+
+def _units_per_snapshot(group: CacheGroup) -> int:
+    return 1 if group.kind == "state" else group.window_blocks
+
+
+def _units_per_seq(group: CacheGroup) -> int:
+    """What a running sequence holds however long it is; 0 for the groups that grow with it."""
+    return {"state": 1, "window": group.window_blocks + 3}.get(group.kind, 0)
+
+
+def _least_units(group: CacheGroup, limits: Limits, seqs: int) -> int:
+    if group.kind == "state":
+        return seqs + seqs // 2 + 2  # The rest hold snapshots.
+    if group.kind == "window":
+        return seqs * min(_units_per_seq(group), limits.max_blocks) + _MIN_WINDOW_CHUNK_BLOCKS
+    return limits.max_blocks
+
+
+def _bytes_of(spec: ModelSpec, layout: Layout, units: list[int]) -> int:
+    return sum((count + 1) * layout.unit_bytes(group) for group, count in zip(spec.groups, units, strict=True))
+
+
+def _least_bytes(spec: ModelSpec, layout: Layout, limits: Limits, config: EngineConfig) -> int:
+    """For one sequence. A context that the user did not set may shrink."""
+    if config.max_model_len is None:
+        limits = dataclasses.replace(limits, max_model_len=min(limits.max_model_len, _TYPICAL_TOKENS // 4))
+    return _bytes_of(spec, layout, [_least_units(group, limits, 1) for group in spec.groups])
+
+
+def _divide(
+    spec: ModelSpec, layout: Layout, limits: Limits, cache_bytes: int, may_shorten: bool
+) -> tuple[Limits, list[int]]:
+    groups = spec.groups
+    growing = [index for index, group in enumerate(groups) if not _units_per_seq(group)]
+    typical_blocks = blocks_for(min(limits.max_model_len, _TYPICAL_TOKENS))
+    chunk_blocks = STEPS_IN_FLIGHT * blocks_for(limits.max_batched_tokens)
+
+    def units_for(seqs: int, blocks: int) -> list[int]:
+        return [blocks if index in growing else _least_units(g, limits, seqs) for index, g in enumerate(groups)]
+
+    def comfortable(seqs: int) -> bool:
+        units = units_for(seqs, max(seqs * typical_blocks, 0 if may_shorten else limits.max_blocks))
+        return _bytes_of(spec, layout, units) + min(cache_bytes // 4, chunk_bytes) <= cache_bytes
+
+    chunk_bytes = sum(chunk_blocks * layout.unit_bytes(group) for group in groups if group.kind == "window")
+    seqs = limits.max_seqs
+    while len(growing) < len(groups) and seqs > 1 and not comfortable(seqs):
+        seqs -= 1
+    units = units_for(seqs, 0 if may_shorten else limits.max_blocks)
+
+    def add(indices: list[int], most_bytes: int) -> None:
+        spare = min(most_bytes, cache_bytes - _bytes_of(spec, layout, units))
+        for index in indices:
+            units[index] = min(_MAX_UNITS, units[index] + spare // sum(layout.unit_bytes(groups[i]) for i in indices))
+
+    if may_shorten:
+        add(
+            growing, sum(layout.unit_bytes(groups[index]) for index in growing) * min(typical_blocks, limits.max_blocks)
+        )
+    add([index for index, group in enumerate(groups) if group.kind == "window"], min(cache_bytes // 4, chunk_bytes))
+    # Where pages are plentiful, snapshots get a share too, or those pages could not be resumed from.
+    plenty = cache_bytes - _bytes_of(spec, layout, units_for(seqs, 4 * seqs * typical_blocks))
+    add([index for index in range(len(groups)) if index not in growing], max(0, plenty // 3))
+    add(growing, cache_bytes)
+
+    overhang = limits.max_blocks - blocks_for(limits.max_model_len) if not may_shorten else 1
+    room = min((units[index] - overhang) * BLOCK_TOKENS for index in growing)
+    return dataclasses.replace(limits, max_seqs=seqs, max_model_len=min(limits.max_model_len, room)), units
+
+
+def _does_not_fit(config: EngineConfig, fixed: dict[str, int], cache_bytes: int, usable_bytes: int) -> str:
+    context = f"--max-model-len {config.max_model_len}" if config.max_model_len else "one short sequence"
+    if config.kv_cache_memory_bytes is not None and cache_bytes > config.kv_cache_memory_bytes:
+        return (
+            f"--kv-cache-memory-bytes gives {format_size(config.kv_cache_memory_bytes)}, "
+            f"but {context} needs {format_size(cache_bytes)} ({cache_bytes} bytes)"
+        )
+    uses = ", ".join(f"{use} {format_size(size)}" for use, size in fixed.items())
+    cache = "cache" if config.kv_cache_memory_bytes else f"cache for {context}"
+    return (
+        f"the model does not fit: it needs {format_size(sum(fixed.values()) + cache_bytes)} ({uses}, {cache} "
+        f"{format_size(cache_bytes)}) and {format_size(usable_bytes)} is usable. Try a lower --max-model-len, "
+        "--max-num-batched-tokens or --max-num-seqs, a higher --gpu-memory-utilization, --kv-cache-dtype fp8, "
+        "--quantization fp8 or --tensor-parallel-size"
+    )

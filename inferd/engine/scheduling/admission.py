@@ -1,0 +1,206 @@
+"""Takes a waiting sequence through lookup and load to its first chunk."""
+
+import bisect
+import itertools
+from collections import Counter, deque
+
+from inferd.engine.commands import CancelLoad, Done, Join, Release
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.hits import Hit, held_ranges, tokens_by_tier
+from inferd.engine.scheduling.publisher import SNAPSHOT_PERIOD_BLOCKS, Publisher
+from inferd.engine.scheduling.sequence import Keep, Phase, Sequence
+from inferd.engine.scheduling.transfers import Transfers
+from inferd.models.cache_groups import BLOCK_TOKENS
+
+_LOOK_AHEAD = 64
+_LOAD_ATTEMPTS = 3
+"""After so many failed loads a sequence uses the device's cache alone."""
+
+
+class Admission:
+    def __init__(self, cache: Cache, publisher: Publisher, transfers: Transfers | None, rows: int) -> None:
+        self._cache = cache
+        self._publisher = publisher
+        self._transfers = transfers
+        self._free_rows = list(range(rows, 0, -1))
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first."""
+        self.cached_tokens: Counter[str] = Counter()
+        self.lookup_stops: Counter[str] = Counter()
+        self.failed_loads = 0
+
+    def admit(self) -> None:
+        """In order of arrival. A lookup starts only once there is room, so that its leases are short."""
+        promised = [0] * len(self._cache.pools)
+        looking = 0
+        for seq in list(itertools.islice(self.waiting, _LOOK_AHEAD)):
+            if looking == len(self._free_rows):
+                return
+            hit = self._cache.find(seq, seq.tiers or [])
+            if self._awaits_twin(seq, hit):
+                self._forget_lookup(seq)
+                continue
+            demand = self._cache.demand(seq, hit)
+            if not self._fits(demand, promised):
+                self._forget_lookup(seq)
+                return
+            if seq.tiers is None and self._look_up(seq, hit):
+                looking += 1
+                promised = [sum(pair) for pair in zip(promised, demand, strict=True)]
+            else:
+                self._move_in(seq, hit)
+
+    def withdraw(self, seq: Sequence) -> None:
+        """Gives up a sequence that is waiting or loading."""
+        if seq.phase is Phase.WAITING:
+            self.waiting.remove(seq)
+            self._forget_lookup(seq)
+        else:
+            assert self._transfers is not None and seq.load is not None
+            self._transfers.send(CancelLoad(seq.load))
+
+    def move_out(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self._cache.move_out(seq.home)
+        self._free_rows.append(seq.home.row)
+        del seq.home
+
+    def requeue(self, seq: Sequence) -> None:
+        self.move_out(seq)
+        seq.phase = Phase.WAITING
+        self.waiting.appendleft(seq)
+
+    def _fits(self, demand: list[int], promised: list[int]) -> bool:
+        for index, pool in enumerate(self._cache.pools):
+            # A page of room for each running sequence, or the newcomer would be preempted at once.
+            room = 0 if index == self._cache.state else len(self.running)
+            if demand[index] + promised[index] + room > pool.available:
+                if index == self._cache.state and not self._publisher.is_storing:
+                    self._publisher.free_a_state_slot(self.running)
+                return False
+        return True
+
+    def _awaits_twin(self, seq: Sequence, hit: Hit) -> bool:
+        """Whether a running prompt is about to bring more of this prefix. It is asked for a snapshot at the fork."""
+        keys = seq.resumable_keys
+        for other in self.running:
+            if other.phase is Phase.ENDED or hit.blocks >= (most := min(len(keys), len(other.keys))):
+                continue
+            if other.keys[hit.blocks] != keys[hit.blocks]:
+                continue
+            shared = bisect.bisect(range(most), False, key=lambda block: keys[block] != other.keys[block])
+            if other.home.computed < shared * BLOCK_TOKENS < len(other.tokens):
+                other.home.want_snapshot(shared, Keep.FORK)
+                return True
+        return False
+
+    def _look_up(self, seq: Sequence, own: Hit) -> bool:
+        """Whether the sequence has to wait for kvd's answer."""
+        transfers = self._transfers
+        if transfers is None or not own.units[0] or seq.failed_loads >= _LOAD_ATTEMPTS:
+            return False
+
+        def answered(done: Done) -> None:
+            if seq.lookup == done.id:
+                seq.tiers = done.tiers
+            else:
+                transfers.send(Release(done.id))
+
+        if seq.lookup is None:
+            seq.lookup = transfers.lookup(seq.resumable_keys, held_ranges(self._cache.groups, own), answered)
+        return True
+
+    def _forget_lookup(self, seq: Sequence) -> None:
+        if self._transfers is not None and seq.lookup is not None and seq.tiers is not None:
+            self._transfers.send(Release(seq.lookup))
+        seq.lookup = seq.tiers = None
+
+    def _move_in(self, seq: Sequence, hit: Hit) -> None:
+        self.waiting.remove(seq)
+        self.running.append(seq)
+        loads = self._cache.move_in(seq, hit, self._free_rows.pop())
+        if not any(loads):
+            self._start(seq, hit)
+            return
+        assert self._transfers is not None and seq.lookup is not None
+        seq.phase = Phase.LOADING
+        seq.load = self._transfers.load(seq.lookup, loads, lambda done: self._loaded(seq, hit, loads, set(done.failed)))
+        seq.lookup = None
+
+    def _loaded(
+        self, seq: Sequence, hit: Hit, loads: list[list[tuple[int, int]]], failed: set[tuple[int, int]]
+    ) -> None:
+        seq.load = None
+        for index in self._cache.paged:
+            for block, _ in loads[index]:
+                if (index, block) in failed:
+                    self._cache.drop_page(seq.home, index, block)
+                else:
+                    self._publisher.publish_page(seq, index, block)
+        if seq.phase is Phase.ENDED:
+            self.move_out(seq)
+        elif any(index != self._cache.drafts for index, _ in failed):
+            # kvd has dropped the bad objects, so a new lookup finds the best hit without them.
+            self.failed_loads += 1
+            seq.failed_loads += 1
+            self._forget_lookup(seq)
+            self.requeue(seq)
+        else:
+            self._start(seq, hit)
+
+    def _start(self, seq: Sequence, hit: Hit) -> None:
+        home, request = seq.home, seq.request
+        seq.phase = Phase.PREFILL
+        home.computed = home.resumed_at = hit.blocks * BLOCK_TOKENS
+        self._publisher.arrived(seq, hit)
+        if not seq.generated:
+            seq.prompt_logprobs = []
+        if seq.cached is None:
+            seq.cached = tokens_by_tier(self._cache.groups, hit)
+            self.cached_tokens.update(seq.cached)
+            self.lookup_stops[self._why_it_stopped(seq, hit)] += 1
+        self._forget_lookup(seq)
+        if self._cache.needs_snapshots:
+            self._plan_snapshots(seq, hit)
+
+        draft_page = 0
+        if self._cache.drafts is not None and hit.blocks:
+            draft_page = home.pages[self._cache.drafts][hit.blocks - 1]
+            if not draft_page:
+                home.tainted_block = hit.blocks
+        sampling = request.sampling
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        home.join = Join(
+            row=home.row,
+            sampling=sampling,
+            seed=seq.seed,
+            prompt=request.prompt if penalised else [],
+            output=seq.tokens[len(request.prompt) :] if penalised else [],
+            banned_tokens=request.stop_token_ids if request.min_tokens else [],
+            banned_before=len(request.prompt) + request.min_tokens,
+            draft_page=draft_page,
+        )
+
+    def _plan_snapshots(self, seq: Sequence, hit: Hit) -> None:
+        home, transfers = seq.home, self._transfers
+        home.want_snapshot(len(seq.keys), Keep.REPLY)
+        home.want_snapshot(hit.fork, Keep.FORK)
+        for blocks in range(0, len(seq.keys) + 1, SNAPSHOT_PERIOD_BLOCKS):
+            home.want_snapshot(blocks, Keep.PERIODIC)
+        for blocks in seq.resume_blocks:
+            home.want_snapshot(blocks, Keep.RESUME_POINT)
+            if blocks < hit.blocks and transfers is not None:
+                # Counts as a use, so that the last user message's snapshot outlives a tool loop.
+                transfers.lookup(seq.keys[:blocks], [], lambda done: transfers.send(Release(done.id)))
+
+    def _why_it_stopped(self, seq: Sequence, hit: Hit) -> str:
+        if seq.scores_prompt:
+            return "prompt_logprobs"
+        if hit.blocks == len(hit.units[0]):
+            return "complete"
+        if seq.failed_loads:
+            return "failed_load"
+        if self._transfers is not None and not seq.tiers:
+            return "kvd_absent"
+        return "no_snapshot" if hit.fork > hit.blocks else "new_text"

@@ -1,0 +1,163 @@
+"""Builds the next step from the running sequences. A step is all prefill or all decode."""
+
+from dataclasses import dataclass, field
+
+from inferd.engine.commands import Chunk, Decode, Prefill
+from inferd.engine.limits import Limits
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.publisher import Publisher
+from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.models.cache_groups import BLOCK_TOKENS
+
+_OWN_TAIL_TOKENS = 1024
+"""From this length on, a prompt's tail after its resume point is a chunk of its own. A restored run computes just that
+chunk, with the same kernels on the same shapes, so it agrees to the bit. Below it, the extra pass would show."""
+
+
+@dataclass
+class Entry:
+    """One sequence's part in a step."""
+
+    seq: Sequence
+    tokens: int
+    samples: bool = True
+    snapshots: dict[int, int] = field(default_factory=dict)
+    """State slots that the step fills, by block count."""
+    state_source: int = 0
+    """A snapshot that stays held until the step has read it."""
+
+
+@dataclass
+class Batch:
+    step: Prefill | Decode
+    entries: list[Entry]
+
+
+class Batcher:
+    def __init__(self, limits: Limits, cache: Cache, publisher: Publisher, running: list[Sequence]) -> None:
+        self._limits = limits
+        self._cache = cache
+        self._publisher = publisher
+        self._running = running
+        self.short_of_pages = False
+        """Set when a sequence could not go on for want of a page."""
+
+    def decode(self) -> Batch | None:
+        ready = [seq for seq in self._running if seq.phase is Phase.DECODE]
+        if any(seq.matcher and seq.home.steps_in_flight for seq in ready):
+            return None  # A grammar's next mask depends on the token in flight.
+        ready = [seq for seq in ready if seq.generated + seq.home.samples_in_flight < seq.request.max_tokens]
+        if not ready:
+            return None
+        drafts = self._limits.drafts_for(len(ready))
+        for seq in ready:
+            end = seq.home.computed + seq.home.ahead + drafts + 1
+            if end > self._cache.reach(seq.home):
+                self.short_of_pages = True
+                return None
+            self._cache.grow(seq.home, end)
+
+        step = Decode(rows=[], state_slots=[], snapshot_slots=[], drafts=drafts)
+        entries = []
+        for seq in ready:
+            home, entry = seq.home, Entry(seq, drafts + 1)
+            boundary = home.computed // BLOCK_TOKENS + 1
+            # Only the device knows which step crosses the boundary, so each one that may do so gets the slot.
+            if self._cache.state is not None and home.computed + home.ahead + entry.tokens >= boundary * BLOCK_TOKENS:
+                home.next_snapshot_slot = home.next_snapshot_slot or self._snapshot_slot()
+                if home.next_snapshot_slot:
+                    entry.snapshots[boundary] = home.next_snapshot_slot
+            step.rows.append(home.row)
+            step.state_slots.append(home.state_slot)
+            step.snapshot_slots.append(entry.snapshots.get(boundary, 0))
+            entries.append(entry)
+        return self._batch(step, entries)
+
+    def prefill(self, more_will_come_free: bool) -> Batch | None:
+        budget = self._limits.max_batched_tokens
+        ready = [seq for seq in self._running if seq.phase is Phase.PREFILL]
+        # A hit's few tokens go ahead of a long cold prompt. Otherwise the oldest goes first.
+        ready.sort(key=lambda seq: len(seq.tokens) - seq.home.computed - seq.home.ahead > budget // 8)
+        step = Prefill(joins=[], chunks=[])
+        entries = []
+        for seq in ready:
+            if entry := self._chunk(seq, budget, step, more_will_come_free):
+                entries.append(entry)
+                budget -= entry.tokens
+            if not budget:
+                break
+        return self._batch(step, entries) if entries else None
+
+    def _chunk(self, seq: Sequence, budget: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
+        home = seq.home
+        start = home.computed + home.ahead
+        end = min(len(seq.tokens), start + budget)
+        tail = max(seq.resume_blocks, default=0) * BLOCK_TOKENS
+        if start < tail < end and tail - home.resumed_at >= _OWN_TAIL_TOKENS:
+            end = tail
+        if end > (reach := self._cache.reach(home)):
+            if reach <= start:
+                self.short_of_pages |= not home.steps_in_flight
+                return None
+            end = reach
+        if end < len(seq.tokens):
+            if end // BLOCK_TOKENS > start // BLOCK_TOKENS:
+                end -= end % BLOCK_TOKENS
+            elif step.chunks:
+                return None
+
+        entry = Entry(seq, 0)
+        if self._cache.state is not None:
+            for blocks in sorted(home.wanted_snapshots):
+                if not start < blocks * BLOCK_TOKENS <= end:
+                    continue
+                if slot := self._snapshot_slot():
+                    entry.snapshots[blocks] = slot
+                elif more_will_come_free or entry.snapshots or step.chunks or self._publisher.is_storing:
+                    end = (blocks - 1) * BLOCK_TOKENS
+        if end <= start:
+            return None
+        entry.tokens, entry.samples = end - start, end == len(seq.tokens)
+        self._cache.grow(home, end)
+
+        if home.join:
+            step.joins.append(home.join)
+            home.join = None
+        step.chunks.append(
+            Chunk(
+                row=home.row,
+                start=start,
+                tokens=seq.tokens[start:end],
+                state_source=home.state_source,
+                state_slot=home.state_slot,
+                snapshots={blocks * BLOCK_TOKENS: slot for blocks, slot in entry.snapshots.items()},
+                samples=entry.samples,
+                scored=seq.tokens[start + 1 : end + 1] if seq.scores_prompt else [],
+            )
+        )
+        if home.state_source != home.state_slot:
+            entry.state_source, home.state_source = home.state_source, home.state_slot
+        if entry.samples:
+            seq.phase = Phase.DECODE
+        return entry
+
+    def _snapshot_slot(self) -> int:
+        assert self._cache.state is not None
+        pool = self._cache.pools[self._cache.state]
+        slot = pool.allocate()
+        if not pool.available:
+            self._publisher.free_a_state_slot(self._running)
+        return slot or pool.allocate()
+
+    @staticmethod
+    def _batch(step: Prefill | Decode, entries: list[Entry]) -> Batch:
+        wanted = []
+        for entry in entries:
+            seq = entry.seq
+            seq.home.ahead += entry.tokens
+            seq.home.steps_in_flight += 1
+            seq.home.samples_in_flight += entry.samples
+            step.table_edits += seq.home.take_table_edits()
+            wanted += [seq.request.logprobs, seq.request.prompt_logprobs if seq.scores_prompt else None]
+        step.top_logprobs = max((count for count in wanted if count is not None), default=None)
+        return Batch(step, entries)

@@ -1,0 +1,68 @@
+"""The longest prefix at which every cache group can resume, wherever its pieces lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferd.models.cache_groups import BLOCK_TOKENS, CacheGroup
+from kvd.client import TIER_NAMES
+
+
+@dataclass
+class Hit:
+    blocks: int
+    fork: int
+    """Blocks in the longest match of the paged groups alone."""
+    units: list[list[int]]
+    """By group and block: where the engine itself has it, or 0."""
+    tiers: list[bytes]
+    """By group and block: where kvd has it, or 0."""
+
+
+def needed_blocks(group: CacheGroup, blocks: int) -> range:
+    """The blocks of a group that serve a resume after so many blocks."""
+    reach = {"window": group.window_blocks, "state": 1}.get(group.kind, blocks)
+    return range(max(0, blocks - reach), blocks)
+
+
+def find_hit(groups: Sequence[CacheGroup], units: list[list[int]], tiers: list[bytes]) -> Hit:
+    """`tiers` is empty when kvd was not asked or did not answer."""
+    count = len(units[0])
+    tiers = tiers or [bytes(count)] * len(groups)
+    ends = np.arange(count + 1)
+    paged, resumable = np.ones(count + 1, bool), np.ones(count + 1, bool)
+    for group, own, tier in zip(groups, units, tiers, strict=True):
+        if group.kind == "optional":
+            continue
+        missing = (np.array(own) == 0) & (np.frombuffer(tier, np.uint8) == 0)
+        missing_before = np.concatenate([[0], missing.cumsum()])
+        reach = len(needed_blocks(group, count))
+        whole = missing_before == missing_before[np.maximum(ends - reach, 0)]
+        resumable &= whole
+        if group.kind == "paged":
+            paged &= whole
+    return Hit(int(ends[resumable][-1]), int(ends[paged][-1]), units, tiers)
+
+
+def held_ranges(groups: Sequence[CacheGroup], hit: Hit) -> list[list[tuple[int, int]]]:
+    """What to report to kvd as held. Snapshots that the hit passes over are left out, so that they age."""
+    ranges = []
+    for group, own in zip(groups, hit.units, strict=True):
+        blocks = needed_blocks(group, hit.blocks if group.kind in ("state", "window") else len(own))
+        held = np.array([0, *own[blocks.start : blocks.stop], 0]) != 0
+        edges = (np.flatnonzero(held[1:] != held[:-1]) + blocks.start).tolist()
+        ranges.append(list(zip(edges[::2], edges[1::2], strict=True)))
+    return ranges
+
+
+def tokens_by_tier(groups: Sequence[CacheGroup], hit: Hit) -> dict[str, int]:
+    """A block counts for the slowest tier that gave a required piece of it."""
+    slowest = np.zeros(hit.blocks, np.uint8)
+    for group, own, tier in zip(groups, hit.units, hit.tiers, strict=True):
+        if group.kind != "optional":
+            span = slice(needed_blocks(group, hit.blocks).start, hit.blocks)
+            loaded = np.frombuffer(tier, np.uint8)[span] * (np.array(own[span]) == 0)
+            slowest[span] = np.maximum(slowest[span], loaded)
+    counts = np.bincount(slowest).tolist()
+    return {TIER_NAMES[tier] if tier else "gpu": n * BLOCK_TOKENS for tier, n in enumerate(counts) if n}

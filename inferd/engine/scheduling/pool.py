@@ -1,0 +1,81 @@
+"""The pages or state slots of one cache group: who holds them, and which can be found again by key."""
+
+from collections import OrderedDict
+
+
+class Pool:
+    """Units are numbered from 1; 0 means none. A published unit that nobody holds stays findable until it is needed."""
+
+    def __init__(self, units: int) -> None:
+        self.units = units
+        self._free = list(range(units, 0, -1))
+        self._holders = [0] * (units + 1)
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._valued: set[int] = set()
+        # Both in the order of eviction. All spare units go before the first valued one.
+        self._idle_spare: OrderedDict[int, None] = OrderedDict()
+        self._idle_valued: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle_spare) + len(self._idle_valued)
+
+    def find(self, key: bytes) -> int:
+        return self._by_key.get(key, 0)
+
+    def find_all(self, keys: list[bytes]) -> list[int]:
+        find = self._by_key.get
+        return [find(key, 0) for key in keys]
+
+    def is_held(self, unit: int) -> bool:
+        return self._holders[unit] > 0
+
+    def allocate(self) -> int:
+        """A held unit with no key, or 0 when all are held."""
+        if self._free:
+            unit = self._free.pop()
+        elif idle := self._idle_spare or self._idle_valued:
+            unit, _ = idle.popitem(last=False)
+            del self._by_key[self._keys.pop(unit)]
+            self._valued.discard(unit)
+        else:
+            return 0
+        self._holders[unit] = 1
+        return unit
+
+    def hold(self, unit: int) -> None:
+        if not self._holders[unit]:
+            del self._idle(unit)[unit]
+        self._holders[unit] += 1
+
+    def release(self, unit: int) -> None:
+        assert self._holders[unit] > 0, f"unit {unit} is not held"
+        self._holders[unit] -= 1
+        if self._holders[unit]:
+            return
+        if unit in self._keys:
+            self._idle(unit)[unit] = None
+        else:
+            self._free.append(unit)
+
+    def publish(self, unit: int, key: bytes) -> None:
+        """Makes a held unit findable, unless another already has this key. It must never be written again."""
+        if key not in self._by_key:
+            self._by_key[key] = unit
+            self._keys[unit] = key
+
+    def set_valued(self, key: bytes, valued: bool) -> None:
+        if unit := self.find(key):
+            self.hold(unit)
+            (self._valued.add if valued else self._valued.discard)(unit)
+            self.release(unit)
+
+    def forget(self) -> None:
+        """Drops every key. Held units stay with their holders."""
+        self._free += [*self._idle_spare, *self._idle_valued]
+        for table in (self._idle_spare, self._idle_valued, self._by_key, self._keys, self._valued):
+            table.clear()
+
+    def _idle(self, unit: int) -> OrderedDict[int, None]:
+        return self._idle_valued if unit in self._valued else self._idle_spare

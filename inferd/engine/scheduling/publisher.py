@@ -1,0 +1,184 @@
+"""Makes finished blocks and snapshots findable on the device, and stores them in kvd."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from inferd.engine.commands import Done, Stored, Supersede
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.hits import Hit, needed_blocks
+from inferd.engine.scheduling.sequence import Keep, Sequence
+from inferd.engine.scheduling.transfers import Transfers
+from inferd.models.cache_groups import BLOCK_TOKENS
+
+SNAPSHOT_PERIOD_BLOCKS = 8192 // BLOCK_TOKENS
+_REMEMBERED_SNAPSHOTS = 1 << 16
+
+
+class Publisher:
+    def __init__(self, cache: Cache, transfers: Transfers | None) -> None:
+        self._cache = cache
+        self._transfers = transfers
+        self._items: list[Stored] = []
+        self._owners: set[Sequence] = set()
+        self.stores_under_way: set[int] = set()
+        self._of_one_chat: OrderedDict[bytes, bool] = OrderedDict()
+        """Snapshots that only one chat is known to need, and whether a request has resumed from each."""
+
+    @property
+    def is_storing(self) -> bool:
+        return bool(self._items or self.stores_under_way)
+
+    def arrived(self, seq: Sequence, hit: Hit) -> None:
+        """The sequence has its hit in place. What only the device had goes to kvd again."""
+        home = seq.home
+        home.published_blocks = home.stored_snapshot = hit.blocks
+        if seq.tiers:
+            for index, group in enumerate(self._cache.groups):
+                for block in needed_blocks(group, hit.blocks):
+                    if hit.units[index][block] and not hit.tiers[index][block]:
+                        self._store(seq, index, block, hit.units[index][block])
+        if hit.blocks and self._cache.needs_snapshots:
+            self._retire_older(seq, hit.blocks)
+
+    def publish_page(self, seq: Sequence, group: int, block: int) -> None:
+        pool = self._cache.pools[group]
+        pool.publish(seq.home.pages[group][block], seq.keys[block])
+        if group not in self._cache.windows:  # A window's pages matter only where there is a snapshot.
+            pool.set_valued(seq.keys[block], True)
+
+    def advance(self, seq: Sequence, snapshots: dict[int, int]) -> None:
+        """After a step with finite output. Takes over the held slots in `snapshots`, by block count."""
+        home = seq.home
+        end = min(home.computed // BLOCK_TOKENS, len(seq.keys))
+        for block in range(home.published_blocks, end):
+            for index in self._cache.paged:
+                if index == self._cache.drafts and block == home.tainted_block:
+                    continue
+                self.publish_page(seq, index, block)
+                if index not in self._cache.windows:
+                    self._store(seq, index, block, home.pages[index][block])
+            if self._cache.needs_snapshots:
+                self._at_boundary(seq, block + 1, snapshots.pop(block + 1, 0))
+        home.published_blocks = max(home.published_blocks, end)
+        self._cache.release_state(*snapshots.values())
+        self._cache.slide_windows(home)
+
+    def conclude(self, seq: Sequence) -> None:
+        """The sequence ends or is preempted: stores the last snapshot within its kept tokens."""
+        home, state = seq.home, self._cache.state
+        if not self._cache.needs_snapshots:
+            return
+        last = min(home.published_blocks, len(seq.keys))
+        for blocks in (last, last - 1):
+            if blocks <= home.stored_snapshot:
+                return
+            slot = 0 if state is None else self._cache.pools[state].find(seq.keys[blocks - 1])
+            if home.reply_snapshot and home.reply_snapshot[0] == blocks:
+                slot = home.reply_snapshot[1]
+            if self._store_snapshot(seq, blocks, slot, Keep.REPLY):
+                return
+
+    def free_a_state_slot(self, running: Iterable[Sequence]) -> None:
+        """Stores one reply's snapshot before the reply has ended, after which its slot can be reused."""
+        for seq in running:
+            if seq.home.reply_snapshot:
+                blocks, slot = seq.home.reply_snapshot
+                seq.home.reply_snapshot = None
+                if blocks <= len(seq.keys) and self._store_snapshot(seq, blocks, slot, Keep.REPLY):
+                    seq.home.flushed_snapshot = blocks
+                self._cache.release_state(slot)
+                return
+
+    def flush(self) -> None:
+        """Sends what has gathered as one store, so that kvd can place it side by side."""
+        if not self._items or self._transfers is None:
+            return
+        items, owners = sorted(self._items, key=lambda item: item.group), self._owners
+        self._items, self._owners = [], set()
+
+        def stored(done: Done) -> None:
+            self.stores_under_way.remove(done.id)
+            for item in reversed(items):
+                self._cache.pools[item.group].release(item.unit)
+            for seq in owners:
+                seq.stores_under_way -= 1
+
+        self.stores_under_way.add(self._transfers.store(items, stored))
+
+    def _at_boundary(self, seq: Sequence, blocks: int, slot: int) -> None:
+        home = seq.home
+        why = home.wanted_snapshots.pop(blocks, Keep.REPLY)
+        if blocks % SNAPSHOT_PERIOD_BLOCKS == 0:
+            why = max(why, Keep.PERIODIC)
+        if slot:
+            assert self._cache.state is not None
+            self._cache.pools[self._cache.state].publish(slot, seq.keys[blocks - 1])
+            self._cache.release_state(home.reply_snapshot[1] if home.reply_snapshot else 0)
+            home.reply_snapshot = (blocks, slot) if why is Keep.REPLY else None
+        if why is not Keep.REPLY:
+            self._store_snapshot(seq, blocks, slot, why)
+            self._cache.release_state(slot)
+
+    def _store_snapshot(self, seq: Sequence, blocks: int, slot: int, why: Keep) -> bool:
+        home = seq.home
+        pieces = [
+            (index, block, slot if index == self._cache.state else home.pages[index][block])
+            for index, block in self._snapshot_pieces(blocks)
+        ]
+        if not all(unit for _, _, unit in pieces):
+            return False
+        for index, block, unit in pieces:
+            self._cache.pools[index].set_valued(seq.keys[block], True)
+            self._store(seq, index, block, unit, priority=int(why in (Keep.RESUME_POINT, Keep.FORK)))
+        home.stored_snapshot = blocks
+        if why <= Keep.RESUME_POINT:
+            self._of_one_chat.setdefault(seq.keys[blocks - 1], False)
+            if len(self._of_one_chat) > _REMEMBERED_SNAPSHOTS:
+                self._of_one_chat.popitem(last=False)
+        if home.flushed_snapshot:
+            self._supersede(seq, [home.flushed_snapshot], [blocks])
+            home.flushed_snapshot = 0
+        return True
+
+    def _retire_older(self, seq: Sequence, resumed_at: int) -> None:
+        """A chat that resumes from a snapshot has no more use for its earlier ones, its resume points aside."""
+        key = seq.keys[resumed_at - 1]
+        if self._of_one_chat.get(key):
+            del self._of_one_chat[key]  # A second user: it is a fork.
+        elif key in self._of_one_chat:
+            self._of_one_chat[key] = True
+        known = [blocks for blocks in range(1, resumed_at) if seq.keys[blocks - 1] in self._of_one_chat]
+        kept = [resumed_at, *seq.resume_blocks]
+        self._supersede(seq, [blocks for blocks in known if blocks not in kept], kept)
+        for blocks in kept:
+            for index, block in self._snapshot_pieces(blocks):
+                self._cache.pools[index].set_valued(seq.keys[block], True)
+
+    def _supersede(self, seq: Sequence, old: list[int], kept: list[int]) -> None:
+        pieces = {piece for blocks in old for piece in self._snapshot_pieces(blocks)}
+        pieces -= {piece for blocks in kept for piece in self._snapshot_pieces(blocks)}
+        for blocks in old:
+            self._of_one_chat.pop(seq.keys[blocks - 1], None)
+        for index in {index for index, _ in pieces}:
+            keys = [seq.keys[block] for group, block in sorted(pieces) if group == index and block < len(seq.keys)]
+            for key in keys:
+                self._cache.pools[index].set_valued(key, False)
+            if self._transfers is not None:
+                self._transfers.send(Supersede(index, keys))
+
+    def _snapshot_pieces(self, blocks: int) -> list[tuple[int, int]]:
+        return [
+            (index, block)
+            for index, group in enumerate(self._cache.groups)
+            if group.kind in ("state", "window")
+            for block in needed_blocks(group, blocks)
+        ]
+
+    def _store(self, seq: Sequence, group: int, block: int, unit: int, priority: int = 0) -> None:
+        if self._transfers is None:
+            return
+        self._cache.pools[group].hold(unit)
+        self._items.append(Stored(group, block, seq.keys[block], seq.parent_key(block), unit, priority))
+        if seq not in self._owners:
+            self._owners.add(seq)
+            seq.stores_under_way += 1

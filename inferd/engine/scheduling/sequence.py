@@ -1,0 +1,140 @@
+"""One request on its way through the engine."""
+
+import enum
+import secrets
+from typing import TYPE_CHECKING
+
+from inferd.engine.commands import Join
+from inferd.engine.messages import Logprobs, Request
+from inferd.models.cache_groups import BLOCK_TOKENS
+from kvd.client import KEY_BYTES, chain_keys
+
+if TYPE_CHECKING:
+    from inferd.text.grammar import Matcher
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()
+    LOADING = enum.auto()
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    ENDED = enum.auto()
+
+
+class Keep(enum.IntEnum):
+    """Why a snapshot is taken, from the weakest reason to the strongest."""
+
+    REPLY = enum.auto()
+    """The newest boundary. It is stored only if the reply ends before the next."""
+    RESUME_POINT = enum.auto()
+    """Likely to be needed until the chat has moved on."""
+    PERIODIC = enum.auto()
+    FORK = enum.auto()
+    """Several prompts are known to share the prefix."""
+
+
+class Residence:
+    """What a sequence holds on the device, from its admission to its end or preemption."""
+
+    def __init__(self, row: int, groups: int) -> None:
+        self.row = row
+        self.pages: list[list[int]] = [[] for _ in range(groups)]
+        """By group and block; 0 where there is none. The state group's list stays empty."""
+        self.table_edits: dict[tuple[int, int], int] = {}
+        self.join: Join | None = None
+        self.state_slot = 0
+        self.state_source = 0
+        """Where the next chunk reads its state: 0 for zeros, a held snapshot, or `state_slot`."""
+
+        self.resumed_at = 0
+        self.computed = 0
+        """Tokens whose cache entries come from finished steps."""
+        self.ahead = 0
+        """The most that steps in flight may add to that."""
+        self.steps_in_flight = 0
+        self.samples_in_flight = 0
+        """Steps in flight that bring at least one token."""
+        self.published_blocks = 0
+        self.tainted_block = -1
+        """The MTP block whose first entry lacked its hidden state."""
+
+        self.wanted_snapshots: dict[int, Keep] = {}
+        """By block count."""
+        self.stored_snapshot = 0
+        self.reply_snapshot: tuple[int, int] | None = None
+        """(block count, slot): held, and not yet stored."""
+        self.flushed_snapshot = 0
+        """The block count of a reply snapshot that had to be stored early."""
+        self.next_snapshot_slot = 0
+
+    def set_page(self, group: int, block: int, page: int) -> None:
+        pages = self.pages[group]
+        pages.extend([0] * (block + 1 - len(pages)))
+        pages[block] = self.table_edits[group, block] = page
+
+    def want_snapshot(self, blocks: int, why: Keep) -> None:
+        if blocks * BLOCK_TOKENS > self.computed + self.ahead:
+            self.wanted_snapshots[blocks] = max(why, self.wanted_snapshots.get(blocks, why))
+
+    def take_table_edits(self) -> list[tuple[int, int, int, int]]:
+        edits = [(group, self.row, block, page) for (group, block), page in self.table_edits.items()]
+        self.table_edits.clear()
+        return edits
+
+
+class Sequence:
+    home: Residence
+    """Set while it is admitted."""
+
+    def __init__(self, request: Request, root: bytes, matcher: "Matcher | None") -> None:
+        self.request = request
+        self.matcher = matcher
+        self.seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
+        self.phase = Phase.WAITING
+        self.tokens = list(request.prompt)
+        self.keys: list[bytes] = []
+        """One for each whole block of `tokens`."""
+        self._root = root
+        self.extend_keys()
+
+        self.lookup: int | None = None
+        self.tiers: list[bytes] | None = None
+        """The lookup's answer, once it is there; empty when kvd gave none."""
+        self.load: int | None = None
+        self.failed_loads = 0
+        self.stores_under_way = 0
+        self.cached: dict[str, int] | None = None
+        self.prompt_logprobs: list[Logprobs] = []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.request.prompt_logprobs is not None and not self.generated
+
+    @property
+    def resumable_keys(self) -> list[bytes]:
+        """The blocks that a hit may cover. The last token is always computed, as it gives the logits."""
+        return [] if self.scores_prompt else self.keys[: (len(self.tokens) - 1) // BLOCK_TOKENS]
+
+    @property
+    def resume_blocks(self) -> list[int]:
+        """The block counts at which later prompts are likely to resume."""
+        last = len(self.request.prompt) - 1
+        points = [last] if self.request.resume_points is None else self.request.resume_points
+        return sorted({min(point, last) // BLOCK_TOKENS for point in points} - {0})
+
+    def parent_key(self, block: int) -> bytes:
+        return self.keys[block - 1] if block else self._root
+
+    def extend_keys(self) -> None:
+        known = len(self.keys)
+        if len(self.tokens) >= (known + 1) * BLOCK_TOKENS:
+            chain = chain_keys(self.parent_key(known), self.tokens[known * BLOCK_TOKENS :], BLOCK_TOKENS)
+            self.keys += [chain[at : at + KEY_BYTES] for at in range(0, len(chain), KEY_BYTES)]
+
+    def keep_only(self, generated: int) -> None:
+        del self.tokens[len(self.request.prompt) + generated :]
+        del self.keys[len(self.tokens) // BLOCK_TOKENS :]

@@ -1,0 +1,87 @@
+"""The scheduler under random traffic, cancellations, scarce memory, late steps and failing loads."""
+
+import itertools
+import os
+from collections import Counter
+from random import Random
+
+import pytest
+
+from inferd.engine.limits import Limits
+from inferd.engine.messages import Request
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.scheduler import Scheduler
+from inferd.engine.scheduling.sequence import Sequence
+from inferd.engine.scheduling.transfers import Transfers
+from inferd.models.cache_groups import AttentionGroup, StateGroup
+from tests.support.simulated_device import SimulatedDevice, SimulatedKvd, continuation
+
+PAGED = AttentionGroup("attention", 1, 1, 1, 16, 1.0)
+WINDOW = AttentionGroup("sliding", 1, 1, 1, 16, 1.0, window=100)
+DRAFTS = AttentionGroup("mtp", 1, 1, 1, 16, 1.0, drafts=True)
+STATE = StateGroup("state", 1, 1, 1, 16, 16, 4)
+MODELS = {"paged": [PAGED], "hybrid": [PAGED, STATE], "drafting": [PAGED, STATE, DRAFTS], "window": [WINDOW, PAGED]}
+MAX_LEN = 700
+
+
+def simulate(groups, seed):
+    random = Random(seed)
+    limits = Limits(MAX_LEN, random.randint(1, 6), random.choice([24, 64, 100, 256, 2048]), 3 * (DRAFTS in groups))
+    least = {"state": limits.max_seqs + 2, "window": WINDOW.window_blocks + 7}
+    units = [least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) for group in groups]
+    device = SimulatedDevice(groups, random)
+    kvd = SimulatedKvd(device, random, fault_rate=random.choice([0, 0.3]))
+    transfers = Transfers(kvd.send, 1) if random.random() < 0.8 else None
+    scheduler = Scheduler(limits, Cache(groups, units), transfers)
+    texts, replies, open_requests, ids = [[1]], {}, {}, itertools.count()
+    finished_steps, unsent = [], 14
+
+    for _ in range(100_000):
+        event = random.random()
+        if event < 0.03 and unsent:
+            unsent -= 1
+            known = random.choice(texts)
+            prompt = known[: random.choice([len(known), random.randint(1, len(known))])]
+            prompt = (prompt + [random.randrange(251) for _ in range(random.choice([0, 5, 64, 120, 300]))])[
+                : MAX_LEN - 1
+            ]
+            points = random.choice([None, [random.randint(0, len(prompt)) for _ in range(2)]])
+            max_tokens = min(random.choice([1, 10, 90, 150]), MAX_LEN - len(prompt))
+            request = Request(id=next(ids), prompt=prompt, max_tokens=max_tokens, resume_points=points)
+            open_requests[request.id], replies[request.id] = request, []
+            texts.append(prompt + continuation(prompt, max_tokens))
+            scheduler.add(Sequence(request, bytes(16), None))
+        elif 0.03 < event < 0.0315 and open_requests:
+            request = open_requests.pop(random.choice(list(open_requests)))
+            scheduler.stop(request.id, max(0, len(replies[request.id]) - random.randint(0, 3)))
+        elif 0.04 < event < 0.043:
+            for pool in scheduler.cache.pools:
+                pool.forget()
+        elif event < 0.25 and kvd.under_way:
+            transfers.collect(kvd.finish_one())
+            scheduler.publisher.flush()
+        elif event < 0.45 and device.queue:
+            finished_steps.append(device.run_one())
+        elif event < 0.65 and finished_steps:
+            for seq, output in scheduler.commit(finished_steps.pop(0)):
+                request = seq.request
+                replies[request.id] += output.tokens
+                if output.finish:
+                    assert replies[request.id] == continuation(request.prompt, request.max_tokens)
+                    del open_requests[request.id]
+        elif batch := scheduler.schedule():
+            device.launch(batch)
+        elif scheduler.is_idle and not unsent:
+            break
+    stats = scheduler.stats(True)
+    assert scheduler.is_idle and not open_requests, stats
+    assert not any(stats.units_in_use.values()) and not kvd.matches
+    return Counter(stats.cached_tokens, preemptions=stats.preemptions, failed_loads=stats.failed_loads)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_answers_are_right_and_nothing_leaks(model):
+    seen = sum(
+        (simulate(MODELS[model], seed) for seed in range(int(os.environ.get("SIMULATION_SEEDS", 30)))), Counter()
+    )
+    assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads")), seen

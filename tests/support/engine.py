@@ -1,0 +1,120 @@
+"""Drives an engine in this process, with a real kvd."""
+
+import contextlib
+import itertools
+import time
+from dataclasses import dataclass, field
+
+import pytest
+
+from inferd.config import EngineConfig
+from inferd.engine.engine import Engine
+from inferd.engine.messages import Request
+from tests.support import tiny
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+_ids = itertools.count(1)
+
+
+@dataclass
+class Reply:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    cached: dict | None = None
+    finish: str | None = None
+    error: str | None = None
+
+
+class Driver:
+    def __init__(self, engine):
+        self.engine = engine
+        self.replies = {}
+
+    def submit(self, prompt, max_tokens=8, **settings):
+        request = Request(id=next(_ids), prompt=list(prompt), max_tokens=max_tokens, **settings)
+        self.replies[request.id] = Reply()
+        self.engine.add(request)
+        return request.id
+
+    def turn(self):
+        for output in self.engine.collect():
+            reply = self.replies[output.id]
+            assert reply.finish is None
+            reply.tokens += output.tokens
+            reply.logprobs += output.logprobs or []
+            reply.prompt_logprobs = reply.prompt_logprobs or output.prompt_logprobs
+            reply.cached = output.cached if reply.cached is None else reply.cached
+            reply.finish, reply.error = output.finish, output.error
+        if not self.engine.launch():
+            time.sleep(2e-4)
+
+    def run_until(self, condition, timeout_s=120):
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            assert time.monotonic() < deadline, self.engine.stats()
+            self.turn()
+
+    def drain(self):
+        """Runs until idle, at which point nothing may still be held."""
+        self.run_until(lambda: self.engine.is_idle)
+        assert not any(self.engine.stats().units_in_use.values()), self.engine.stats()
+
+    def generate(self, prompt, max_tokens=8, **settings):
+        return self.generate_all([prompt], max_tokens, **settings)[0]
+
+    def generate_all(self, prompts, max_tokens=8, **settings):
+        ids = [self.submit(prompt, max_tokens, **settings) for prompt in prompts]
+        self.drain()
+        return [self.replies[request_id] for request_id in ids]
+
+    def pool(self, name):
+        cache = self.engine.scheduler.cache
+        return next(pool for group, pool in zip(cache.groups, cache.pools, strict=True) if group.name == name)
+
+    def poison(self):
+        """Empties the engine's own cache and fills all of its memory with NaN."""
+        self.engine.reset_prefix_cache()
+        for tensors in self.engine.worker.space.storage:
+            for tensor in tensors.values():
+                tensor.fill_(float("nan"))
+
+    def lag(self):
+        """Makes steps finish late, as on a GPU, so that the next one is scheduled without the last one's result."""
+        launch = self.engine.worker.launch
+
+        def lagging(step):
+            pending = launch(step)
+            is_done, looks = pending.is_done, itertools.count()
+            pending.is_done = lambda: next(looks) >= 2 and is_done()
+            return pending
+
+        self.engine.worker.launch = lagging
+        return self
+
+
+def config_for(model, kvd=None, **settings):
+    defaults = {
+        "model": str(tiny.checkpoint(model) if isinstance(model, str) else model),
+        "device": "cpu",
+        "dtype": "float32",
+        "max_model_len": 2048,
+        "max_num_seqs": 4,
+        "max_num_batched_tokens": 256,
+        "kv_cache_memory_bytes": 64 << 20,
+        "kvd_dir": kvd and str(kvd),
+        "kv_offloading_bytes": None if kvd else 0,
+    }
+    return EngineConfig(**defaults | settings)
+
+
+@contextlib.contextmanager
+def running(model, kvd=None, **settings):
+    deaths = []
+    engine = Engine(config_for(model, kvd, **settings), on_rank_death=deaths.append)
+    try:
+        assert not kvd or engine.worker.offload.client.wait_attached(60)
+        yield Driver(engine).lag()
+    finally:
+        engine.close()
+    assert not deaths

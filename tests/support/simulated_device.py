@@ -1,0 +1,142 @@
+"""A device and a kvd made of hashes, on which the real scheduler runs.
+
+A cache entry is the hash of the tokens up to it, and every step checks each entry that it would read. Steps and copies
+run at random later times, so a page that is reused too early, or published under the wrong key, is noticed.
+"""
+
+from collections import deque
+
+from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Prefill, Release, StepResult, Store
+from inferd.models.cache_groups import BLOCK_TOKENS
+from kvd.client import KEY_BYTES
+
+GARBAGE = object()
+
+
+def prefix_hashes(tokens):
+    hashes = []
+    for token in tokens:
+        hashes.append(hash((hashes[-1] if hashes else 0, token)))
+    return hashes
+
+
+def next_token(prefix_hash):
+    return prefix_hash % 251
+
+
+def continuation(prompt, count):
+    tokens, last = [], prefix_hashes(prompt)[-1]
+    for _ in range(count):
+        tokens.append(next_token(last))
+        last = hash((last, tokens[-1]))
+    return tokens
+
+
+class SimulatedDevice:
+    def __init__(self, groups, random):
+        self.groups, self.random = groups, random
+        self.units = [{} for _ in groups]
+        self.tables = {}
+        self.histories = {}
+        """By row: the true hashes of what has been computed. The scheduler's view is checked against this."""
+        self.next_tokens = {}
+        self.queue = deque()
+
+    def launch(self, batch):
+        self.queue.append((batch.step, [prefix_hashes(entry.seq.tokens) for entry in batch.entries]))
+
+    def run_one(self):
+        step, hashes = self.queue.popleft()
+        for join in step.joins if isinstance(step, Prefill) else []:
+            self.tables[join.row] = {}
+        for group, row, block, page in step.table_edits:
+            self.tables[row][group, block] = page
+        if isinstance(step, Prefill):
+            tokens = [self._chunk(chunk, truth) for chunk, truth in zip(step.chunks, hashes, strict=True)]
+        else:
+            rows = zip(step.rows, step.state_slots, step.snapshot_slots, strict=True)
+            tokens = [self._decode(*row, step.drafts) for row in rows]
+        return StepResult(tokens, [True] * len(tokens))
+
+    def _chunk(self, chunk, truth):
+        end = chunk.start + len(chunk.tokens)
+        history = self.histories[chunk.row] = truth[:end]
+        self._compute(chunk.row, history, chunk.start, chunk.state_source, chunk.state_slot, chunk.snapshots)
+        self.next_tokens[chunk.row] = next_token(history[-1])
+        return [self.next_tokens[chunk.row]] if chunk.samples else []
+
+    def _decode(self, row, slot, snapshot_slot, drafts):
+        history, tokens = self.histories[row], []
+        start = len(history)
+        for _ in range(self.random.randint(1, drafts + 1)):
+            history.append(hash((history[-1], self.next_tokens[row])))
+            self.next_tokens[row] = next_token(history[-1])
+            tokens.append(self.next_tokens[row])
+        boundary = len(history) // BLOCK_TOKENS * BLOCK_TOKENS
+        snapshots = {boundary: snapshot_slot} if snapshot_slot and boundary > start else {}
+        rejected = [GARBAGE] * (drafts + 1 - len(tokens))
+        self._compute(row, history, start, slot, slot, snapshots, rejected)
+        return tokens
+
+    def _compute(self, row, history, start, source, slot, snapshots, rejected=()):
+        for index, (group, units) in enumerate(zip(self.groups, self.units, strict=True)):
+            if group.kind == "state":
+                assert (units[source] if source else None) == (history[start - 1] if start else None)
+                units[slot] = history[-1]
+                units.update({target: history[position - 1] for position, target in snapshots.items()})
+                continue
+            first = max(0, start + 1 - group.window) if group.window else 0
+            for block in range(first // BLOCK_TOKENS, -(-start // BLOCK_TOKENS)):
+                page = self.tables[row].get((index, block), 0)
+                if page or group.kind != "optional":
+                    seen = history[block * BLOCK_TOKENS : min(start, (block + 1) * BLOCK_TOKENS)]
+                    assert units[page][: len(seen)] == seen
+            for position, entry in enumerate([*history[start:], *rejected], start):
+                page = self.tables[row][index, position // BLOCK_TOKENS]
+                assert page
+                units.setdefault(page, [GARBAGE] * BLOCK_TOKENS)[position % BLOCK_TOKENS] = entry
+
+
+class SimulatedKvd:
+    """Forgets objects and fails loads at random."""
+
+    def __init__(self, device, random, fault_rate):
+        self.device, self.random, self.fault_rate = device, random, fault_rate
+        self.objects = {}
+        self.matches = {}
+        self.under_way = []
+
+    def send(self, command):
+        if isinstance(command, Release):
+            del self.matches[command.lookup]
+        elif isinstance(command, Lookup | Load | Store):
+            self.under_way.append(command)
+        elif isinstance(command, CancelLoad):
+            assert any(other.id == command.load for other in self.under_way)
+
+    def finish_one(self):
+        command = self.under_way.pop(self.random.randrange(len(self.under_way)))
+        done, units = Done(command.id), self.device.units
+        if self.objects and self.random.random() < self.fault_rate:
+            del self.objects[self.random.choice(list(self.objects))]
+        if isinstance(command, Lookup):
+            keys = [command.chain[at : at + KEY_BYTES] for at in range(0, len(command.chain), KEY_BYTES)]
+            self.matches[command.id] = keys
+            done.tiers = [bytes((group, key) in self.objects for key in keys) for group in range(len(units))]
+        elif isinstance(command, Store):
+            for item in command.items:
+                self.objects.setdefault((item.group, item.key), _copy(units[item.group][item.unit]))
+        else:
+            keys = self.matches.pop(command.lookup)
+            for group, pairs in enumerate(command.units):
+                for block, unit in pairs:
+                    if self.random.random() < self.fault_rate / 10:
+                        self.objects.pop((group, keys[block]), None)
+                    units[group][unit] = _copy(self.objects.get((group, keys[block]), [GARBAGE] * BLOCK_TOKENS))
+                    if (group, keys[block]) not in self.objects:
+                        done.failed.append((group, block))
+        return done
+
+
+def _copy(content):
+    return list(content) if isinstance(content, list) else content
