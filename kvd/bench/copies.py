@@ -1,0 +1,72 @@
+"""Stores and loads of one prompt's scattered pages, timed from the call until the future is done."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+
+from kvd.bench.devices import Device
+from kvd.bench.shapes import BLOCK_TOKENS, SHAPES
+from kvd.client import KEY_BYTES, Client, Item, KvdError, PrivateDaemon, chain_keys, root_key
+
+READY_S = 120.0
+_WARM_UP_ROUNDS = 2  # They fill the pool, so that every timed store evicts.
+
+
+@dataclass(frozen=True)
+class CopyResult:
+    """Medians, in bytes a second."""
+
+    model: str
+    size_bytes: int
+    store_rate: float
+    store_ceiling: float
+    load_rate: float
+    load_ceiling: float
+
+
+def wait_ready(client: Client) -> None:
+    if not client.wait_pinned(READY_S):
+        raise KvdError(f"the benchmark's daemon was not ready and pinned after {READY_S:.0f} s")
+
+
+def chain_items(group: str, root: bytes, chain: bytes, pairs: list[tuple[int, int]]) -> list[Item]:
+    """The items that store these (block, slot) pairs."""
+    keys = [root, *(chain[start : start + KEY_BYTES] for start in range(0, len(chain), KEY_BYTES))]
+    return [Item(group, block, keys[block + 1], keys[block], slot) for block, slot in pairs]
+
+
+def measure_copies(device: Device, model: str, tokens: int, rounds: int) -> CopyResult:
+    blocks = {shape.name: shape.blocks(tokens // BLOCK_TOKENS) for shape in SHAPES[model]}
+    groups = [shape.group(device.allocate, len(blocks[shape.name]) + 1) for shape in SHAPES[model]]
+    size_bytes = sum(array[0].size * len(blocks[group.name]) for group in groups for array in group.arrays)
+    shuffle = random.Random(0)
+
+    def scattered() -> dict[str, list[tuple[int, int]]]:
+        return {
+            name: list(zip(span, shuffle.sample(range(len(span) + 1), len(span)), strict=True))
+            for name, span in blocks.items()
+        }
+
+    samples = []
+    with PrivateDaemon(size_bytes * 5 // 2) as daemon, Client(daemon.directory, "bench", groups, model=model) as client:
+        wait_ready(client)
+        for number in range(_WARM_UP_ROUNDS + rounds):
+            root = root_key(round=number)
+            chain = chain_keys(root, range(tokens))
+            items = [item for name, pairs in scattered().items() for item in chain_items(name, root, chain, pairs)]
+            slots = scattered()
+            start_s = time.perf_counter()
+            stored = client.store(items).result()
+            store_s = time.perf_counter() - start_s
+            match = client.lookup(chain).result()
+            start_s = time.perf_counter()
+            failed = client.load(match, slots).future.result()
+            load_s = time.perf_counter() - start_s
+            if number < _WARM_UP_ROUNDS:
+                continue
+            if failed or stored != len(items):
+                raise KvdError(f"of {len(items)} objects, {stored} were stored and {len(failed)} did not come back")
+            ceilings = device.ceiling_rate(is_load=False), device.ceiling_rate(is_load=True)
+            samples.append((size_bytes / store_s, ceilings[0], size_bytes / load_s, ceilings[1]))
+    return CopyResult(model, size_bytes, *(statistics.median(column) for column in zip(*samples, strict=True)))

@@ -1,0 +1,143 @@
+"""The thread that attaches to the daemon, receives its replies, and attaches again whenever it was lost."""
+
+import itertools
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import zmq
+
+from kvd import protocol
+from kvd.client.connection import TICK_S, Connection
+from kvd.client.copying.job import Copier
+from kvd.client.copying.pool import Pool
+from shm.locks import FileLock
+
+RETRY_S = 0.05
+_log = logging.getLogger("kvd.client")
+
+
+@dataclass(frozen=True, eq=False)
+class Session:
+    """From one `Welcome` until its connection ends. Leases and reservations last no longer."""
+
+    connection: Connection
+    pool: Pool
+    window_bytes: int
+
+
+class Attachment:
+    def __init__(self, directory: Path, hello: protocol.Hello, copier: Copier) -> None:
+        self.session: Session | None = None
+        self._directory = directory
+        self._hello = hello
+        self._copier = copier
+        self._client_id = secrets.randbits(63)
+        self._request_ids = itertools.count(1)
+        self._changed = threading.Condition()
+        self._copying = 0
+        self._closing = threading.Event()
+        self._connection: Connection | None = None
+        self._lock_file: FileLock | None = None
+        self._pool: Pool | None = None
+        self._complaint: str | None = None
+        self._thread = threading.Thread(target=self._run, name="kvd-attachment", daemon=True)
+        self._thread.start()
+
+    def wait(self, timeout_s: float) -> Session | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.session or self._closing.is_set(), timeout_s)
+            return self.session
+
+    @contextmanager
+    def copying(self) -> Iterator[Session | None]:
+        """The present session, if any. The next one, whose `Hello` frees this one's extents, waits for the block."""
+        with self._changed:
+            session = self.session
+            self._copying += 1
+        try:
+            yield session
+        finally:
+            with self._changed:
+                self._copying -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        self._closing.set()
+        if connection := self._connection:
+            connection.end("the client was closed")
+        self._thread.join()
+
+    def _run(self) -> None:
+        with zmq.Context() as context:
+            while not self._closing.is_set():
+                try:
+                    reason = self._attach_and_receive(context)
+                except FileNotFoundError:
+                    reason = "the daemon is not running"
+                except (OSError, ValueError, zmq.ZMQError) as error:
+                    reason = str(error)
+                self._complain(reason)
+                with self._changed:
+                    self._changed.notify_all()
+                    self._changed.wait_for(lambda: not self._copying)
+                self._closing.wait(RETRY_S)
+        if self._pool:
+            self._pool.close(wait=True)
+        if self._lock_file:
+            self._lock_file.close()
+
+    def _attach_and_receive(self, context: zmq.Context) -> str:
+        protocol.socket_path(self._directory).stat()
+        lock_file = self._take_lock()
+        connection = self._connection = Connection(context, self._directory, self._client_id, self._request_ids)
+        try:
+            connection.send(self._hello, lambda _, reply: self._begin(connection, reply))
+            checked_s = time.monotonic()
+            while connection.ended is None and not self._closing.is_set():
+                connection.receive()
+                if time.monotonic() - checked_s > TICK_S:
+                    checked_s = time.monotonic()
+                    if not lock_file.in_place:
+                        connection.end("its directory was removed")
+        finally:
+            self.session = None
+            connection.close()
+        return str(connection.ended)
+
+    def _take_lock(self) -> FileLock:
+        if self._lock_file and not self._lock_file.in_place:
+            self._lock_file.close()
+            self._lock_file = None
+        if self._lock_file is None:
+            self._lock_file = FileLock(protocol.client_lock_path(self._directory, self._hello.team, self._client_id))
+        return self._lock_file
+
+    def _begin(self, connection: Connection, reply: protocol.Reply | None) -> None:
+        if not isinstance(reply, protocol.Welcome):
+            connection.end("the daemon did not welcome this client")
+            return
+        # A restarted daemon keeps its segments, and pinning them again would take long.
+        if self._pool and not self._pool.is_current(reply.segments):
+            self._pool.close(wait=False)
+            self._pool = None
+        if self._pool is None:
+            self._pool = Pool(self._directory, reply.segments, self._copier)
+        with self._changed:
+            self.session = Session(connection, self._pool, reply.window_bytes)
+            self._changed.notify_all()
+        _log.info("attached to kvd at %s", self._directory)
+        self._complaint = ""
+
+    def _complain(self, reason: str) -> None:
+        if reason != self._complaint and not self._closing.is_set():
+            # An engine may well start before its daemon.
+            starting = self._complaint is None and reason == "the daemon is not running"
+            level = logging.INFO if starting else logging.WARNING
+            _log.log(level, "no kvd at %s (%s); going on without it until it answers", self._directory, reason)
+            self._complaint = reason

@@ -1,0 +1,198 @@
+"""Loading: first what the lookup leased in RAM, then the rest, fetched from lower tiers a window at a time."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvd import protocol
+from kvd.client.attachment import Attachment, Session
+from kvd.client.copying.job import Copier, Job, Placement, Running, objects_per_job
+from kvd.client.groups import Layout
+from kvd.client.match import Match
+
+FETCHING_LOADS = 2
+WINDOWS_IN_FLIGHT = 3
+_log = logging.getLogger("kvd.client")
+
+
+class Transfer:
+    """A load under way."""
+
+    future: Future[set[tuple[str, int]]]
+    """The (group, block) pairs that did not arrive valid. Once it is done, nothing writes to the slots any more."""
+
+    def __init__(self) -> None:
+        self.future = Future()
+        self.future.set_running_or_notify_cancel()
+        self._cancelled: Future[None] = Future()
+
+    def cancel(self) -> None:
+        """Start no further copies. The slots are still in use until `future` is done."""
+        with suppress(InvalidStateError):
+            self._cancelled.set_result(None)
+
+
+@dataclass
+class Wanted:
+    """The objects of one group that a load asks for; the arrays have a row for each."""
+
+    layout: Layout
+    blocks: np.ndarray
+    slots: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.tried = np.zeros(len(self.blocks), bool)
+        self.arrived = np.zeros(len(self.blocks), bool)
+
+
+@dataclass
+class _Copy:
+    wanted: Wanted
+    rows: np.ndarray
+    job: Job
+    expected: np.ndarray
+    running: Running
+
+
+class _Load:
+    def __init__(self, copier: Copier, match: Match, wanted: list[Wanted], after: int | None) -> None:
+        self.transfer = Transfer()
+        self._copier = copier
+        self._keys, self._tiers = match._keys, match.tiers
+        # The lease is this load's from now on: the caller's `release` must not end it under a copy.
+        self._lease, match._lease = match._lease, None
+        self._wanted = wanted
+        self._after = after
+        self._copies: deque[_Copy] = deque()
+
+    def copy_leased(self, session: Session | None) -> None:
+        if self._lease is None or self._lease[0] is not session:
+            return
+        session, request, leased = self._lease
+        try:
+            for wanted in self._wanted:
+                rows = np.arange(len(wanted.blocks))
+                self._start_copies(session, wanted, leased[wanted.layout.index], rows, wanted.blocks)
+        finally:
+            self._finish_copies(session)
+            session.connection.release(request)
+
+    def needs_fetch(self) -> bool:
+        return not self.transfer._cancelled.done() and any(len(self._untried(wanted)) for wanted in self._wanted)
+
+    def fetch(self, session: Session | None) -> None:
+        if session is None:
+            return
+        windows = self._windows(session.window_bytes)
+        asked: deque[tuple[Wanted, np.ndarray, int, Future[protocol.Reply | None]]] = deque()
+        try:
+            while not self.transfer._cancelled.done():
+                for wanted, rows in itertools.islice(windows, WINDOWS_IN_FLIGHT - len(asked)):
+                    fetch = protocol.Fetch(wanted.layout.index, self._keys[wanted.blocks[rows]].tobytes())
+                    asked.append((wanted, rows, *session.connection.ask(fetch)))
+                if not asked:
+                    break
+                wanted, rows, request, answer = asked[0]
+                wait([answer, self.transfer._cancelled], return_when=FIRST_COMPLETED)
+                if answer.done() and isinstance(reply := answer.result(), protocol.Fetched):
+                    self._start_copies(session, wanted, reply.leased, rows, np.arange(len(rows)))
+                    self._finish_copies(session)
+                session.connection.release(request)
+                asked.popleft()
+        finally:
+            self._finish_copies(session)
+            for _, _, request, _ in asked:
+                session.connection.release(request)
+
+    def resolve(self) -> None:
+        self.transfer.future.set_result(
+            {
+                (wanted.layout.spec.name, block)
+                for wanted in self._wanted
+                for block in wanted.blocks[~wanted.arrived].tolist()
+            }
+        )
+
+    def _untried(self, wanted: Wanted) -> np.ndarray:
+        tiers = np.frombuffer(self._tiers[wanted.layout.spec.name], np.uint8)
+        return np.flatnonzero(~wanted.tried & (tiers[wanted.blocks] != protocol.NOWHERE))
+
+    def _windows(self, window_bytes: int) -> Iterator[tuple[Wanted, np.ndarray]]:
+        for wanted in self._wanted:
+            rows = self._untried(wanted)
+            step = min(max(1, window_bytes // wanted.layout.spec.object_bytes), protocol.MAX_BATCH_OBJECTS)
+            for start in range(0, len(rows), step):
+                yield wanted, rows[start : start + step]
+
+    def _start_copies(
+        self, session: Session, wanted: Wanted, leased: protocol.Objects, rows: np.ndarray, indices: np.ndarray
+    ) -> None:
+        """Copy those of `rows` that are leased; `indices` are their numbers in the request that leased them."""
+        layout = wanted.layout
+        placement = Placement(leased, layout, session.pool, len(self._keys) + len(rows))
+        picks = placement.find(indices)
+        rows, picks = rows[picks >= 0], picks[picks >= 0]
+        wanted.tried[rows] = True
+        step = objects_per_job(layout)
+        for start in range(0, len(rows), step):
+            # One copy runs and one waits behind it, so the bus is never idle and a cancellation is soon obeyed.
+            self._finish_copies(session, leave=1)
+            if self.transfer._cancelled.done():
+                return
+            job_rows, job_picks = rows[start : start + step], picks[start : start + step]
+            job = placement.job(job_picks, self._keys[wanted.blocks[job_rows]], wanted.slots[job_rows])
+            expected = placement.checksums(job_picks)
+            self._copies.append(_Copy(wanted, job_rows, job, expected, self._copier.load(job, self._after)))
+
+    def _finish_copies(self, session: Session, leave: int = 0) -> None:
+        while len(self._copies) > leave:
+            copy = self._copies.popleft()
+            valid = (copy.running() == copy.expected).all(axis=1)
+            copy.wanted.arrived[copy.rows] = valid
+            if not valid.all():
+                keys, generations = copy.job.keys[~valid], copy.job.generations[~valid]
+                _log.warning("%d objects of cache group %r failed validation", len(keys), copy.job.layout.spec.name)
+                session.connection.send(protocol.Invalid(copy.job.layout.index, keys.tobytes(), generations.tobytes()))
+
+
+class Loader:
+    """Hits in RAM share one bus, so they go in order. Fetches have threads of their own and never hold them up."""
+
+    def __init__(self, attachment: Attachment, copier: Copier) -> None:
+        self._attachment = attachment
+        self._copier = copier
+        self._from_ram = ThreadPoolExecutor(1, "kvd-load", copier.enter_thread)
+        self._from_below = ThreadPoolExecutor(FETCHING_LOADS, "kvd-fetch", copier.enter_thread)
+
+    def load(self, match: Match, wanted: list[Wanted], after: int | None) -> Transfer:
+        load = _Load(self._copier, match, wanted, after)
+        self._from_ram.submit(self._begin, load)
+        return load.transfer
+
+    def close(self) -> None:
+        self._from_ram.shutdown()
+        self._from_below.shutdown()
+
+    def _begin(self, load: _Load) -> None:
+        self._run(load.copy_leased)
+        if load.needs_fetch():
+            self._from_below.submit(self._end, load)
+        else:
+            load.resolve()
+
+    def _end(self, load: _Load) -> None:
+        self._run(load.fetch)
+        load.resolve()
+
+    def _run(self, phase: Callable[[Session | None], None]) -> None:
+        try:
+            with self._attachment.copying() as session:
+                phase(session)
+        except Exception as error:  # The engine recomputes what did not arrive.
+            _log.error("a load from kvd failed: %r", error)

@@ -1,0 +1,129 @@
+"""Storing: reserve, copy, commit, with the next reservation made while a copy runs."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from kvd import protocol
+from kvd.client.attachment import Attachment, Session
+from kvd.client.copying.job import Copier, Placement, Running, objects_per_job
+from kvd.client.groups import Layout
+
+_log = logging.getLogger("kvd.client")
+
+
+class Item(NamedTuple):
+    """One object to store. `parent` is the key of the block before, or the chain's root for block 0.
+
+    Priority 1 marks a resume point that should outlive others.
+    """
+
+    group: str
+    block: int
+    key: bytes
+    parent: bytes
+    slot: int
+    priority: int = 0
+
+
+class Batch:
+    """Checked items of one group, as columns."""
+
+    def __init__(self, layout: Layout, items: Sequence[Item]) -> None:
+        _, blocks, keys, parents, slots, priorities = zip(*items, strict=True)
+        if set(map(len, keys + parents)) != {protocol.KEY_BYTES}:
+            raise ValueError(f"an item's key and parent must have {protocol.KEY_BYTES} bytes each")
+        if not 0 <= min(blocks) <= max(blocks) < 2**31 or not set(priorities) <= {0, 1}:
+            raise ValueError("an item's block must be from 0 to 2**31 - 1, and its priority 0 or 1")
+        self.layout = layout
+        self.slots = np.array(slots, np.int64)
+        layout.check_slots(self.slots)
+        self.request = protocol.Reserve(
+            layout.index, b"".join(keys), b"".join(parents), np.array(blocks, "<i4").tobytes(), bytes(priorities)
+        )
+
+    @staticmethod
+    def split(layout: Layout, items: Sequence[Item]) -> list["Batch"]:
+        step = objects_per_job(layout)
+        return [Batch(layout, items[start : start + step]) for start in range(0, len(items), step)]
+
+
+class _Store:
+    def __init__(self, session: Session, copier: Copier, after: int | None) -> None:
+        self._session = session
+        self._copier = copier
+        self._after = after
+        self._copies: deque[tuple[Layout, int, Running]] = deque()
+        self._commits: list[Future[protocol.Reply | None]] = []
+
+    def run(self, batches: list[Batch]) -> None:
+        try:
+            for batch in batches:
+                self._commit_copies(leave=1)
+                self._start_copy(batch)
+        finally:
+            self._commit_copies()
+
+    def visible(self) -> int:
+        replies = [commit.result() for commit in self._commits]
+        return sum(reply.visible for reply in replies if isinstance(reply, protocol.Committed))
+
+    def _start_copy(self, batch: Batch) -> None:
+        connection = self._session.connection
+        request, answer = connection.ask(batch.request)
+        reply = answer.result()
+        if not isinstance(reply, protocol.Reserved) or not reply.objects.indices:
+            return
+        try:
+            placement = Placement(reply.objects, batch.layout, self._session.pool, len(batch.slots))
+            keys = np.frombuffer(batch.request.keys, np.uint64).reshape(-1, 2)
+            rows = placement.indices
+            job = placement.job(np.arange(len(rows)), keys[rows], batch.slots[rows])
+            self._copies.append((batch.layout, request, self._copier.store(job, self._after)))
+        except Exception:
+            connection.release(request)
+            raise
+
+    def _commit_copies(self, leave: int = 0) -> None:
+        while len(self._copies) > leave:
+            layout, request, running = self._copies.popleft()
+            commit = protocol.Commit(request, layout.group.first_part, running().tobytes())
+            self._commits.append(self._session.connection.ask(commit)[1])
+
+
+class Storer:
+    """One thread, so that stores are done in the order of the calls."""
+
+    def __init__(self, attachment: Attachment, copier: Copier) -> None:
+        self._attachment = attachment
+        self._copier = copier
+        self._thread = ThreadPoolExecutor(1, "kvd-store", copier.enter_thread)
+
+    def store(self, batches: list[Batch], after: int | None) -> Future[int]:
+        return self._thread.submit(self._store, batches, after)
+
+    def supersede(self, layout: Layout, keys: bytes) -> None:
+        """Goes behind the stores asked for so far, which may be of these very keys."""
+        self._thread.submit(self._supersede, protocol.Supersede(layout.index, keys))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _store(self, batches: list[Batch], after: int | None) -> int:
+        with self._attachment.copying() as session:
+            if session is None:
+                return 0
+            store = _Store(session, self._copier, after)
+            try:
+                store.run(batches)
+            except Exception as error:  # A store that is dropped costs only a later miss.
+                _log.error("a store to kvd failed: %r", error)
+            return store.visible()
+
+    def _supersede(self, request: protocol.Supersede) -> None:
+        if session := self._attachment.session:
+            session.connection.send(request)
