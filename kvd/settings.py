@@ -14,7 +14,6 @@ from kvd.sizes import parse_size
 
 DEFAULT_DIRECTORY = Path("/dev/shm/kvd")
 MAX_CONFIG_BYTES = 1 << 16
-MAX_NUMA_NODE = 1023
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,10 @@ class Settings:
     directory: Path = DEFAULT_DIRECTORY
     ram_bytes: int | None = None
     """None keeps the size of a pool that is already there, or else fits the machine."""
-    numa: str | tuple[int, ...] = "auto"
-    """The nodes to use, or "auto" or "off"."""
+    numa: str = "auto"
+    """A list of nodes in the kernel's syntax, or "auto" or "off"."""
+    hugetlbfs: Path | None = None
+    lock_memory: bool = True
     disks: tuple[Disk, ...] = ()
     compression: str = "none"
     """Of the disk tier: "none" or "zstd"."""
@@ -41,6 +42,9 @@ class Settings:
     remote_compression: str = "zstd"
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
+    lease_timeout_s: float = 60.0
+    disk_timeout_s: float = 10.0
+    remote_timeout_s: float = 2.0
 
 
 def _text(value: object) -> str:
@@ -73,17 +77,29 @@ def _compression(value: object) -> str:
     return "zstd" if name == "zstd" else "none"
 
 
-def _numa(value: object) -> str | tuple[int, ...]:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip().lower()
-    if text in ("auto", "off"):
-        return text
-    nodes: set[int] = set()
-    for item in text.split(","):
-        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item.strip())
-        if match is None or not int(match[1]) <= int(match[2] or match[1]) <= MAX_NUMA_NODE:
-            raise ValueError(f"expected auto, off or a list of nodes such as 0,2-3, not {text[:40]!r}")
-        nodes.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return tuple(sorted(nodes))
+def _numa(value: object) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).lower().replace(" ", "")
+    if not re.fullmatch(r"auto|off|([0-9]{1,4}(-[0-9]{1,4})?(,(?!$)|$))+", text):
+        raise ValueError(f"expected auto, off or a list of nodes such as 0,2-3, not {text[:40]!r}")
+    return text
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"expected true or false, not {text[:40]!r}")
+    return text in ("true", "yes", "on", "1")
+
+
+def _seconds(most: int) -> Callable[[object], float]:
+    def read(value: object) -> float:
+        match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(ms|s|)", str(value).strip())
+        seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else 0
+        if not 0 < seconds <= most:
+            raise ValueError(f"expected a time such as 2s or 500ms, at most {most}s, not {str(value)[:40]!r}")
+        return seconds
+
+    return read
 
 
 def _port(value: object) -> int:
@@ -97,6 +113,8 @@ _READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "dir": ("directory", _path),
     "ram": ("ram_bytes", _size),
     "numa": ("numa", _numa),
+    "hugetlbfs": ("hugetlbfs", _path),
+    "lock-memory": ("lock_memory", _switch),
     "disk": ("disk_paths", _several(_path)),
     "disk-size": ("disk_sizes", _several(_size)),
     "compression": ("compression", _compression),
@@ -104,6 +122,10 @@ _READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "remote-compression": ("remote_compression", _compression),
     "metrics-host": ("metrics_host", _text),
     "metrics-port": ("metrics_port", _port),
+    "lease-timeout": ("lease_timeout_s", _seconds(3600)),
+    # Well under the minute after which a client gives up on a request.
+    "disk-timeout": ("disk_timeout_s", _seconds(20)),
+    "remote-timeout": ("remote_timeout_s", _seconds(20)),
 }
 _VARIABLES = {"KVD_" + name.upper().replace("-", "_"): name for name in _READERS}
 
@@ -147,10 +169,10 @@ def _from_file(path: Path) -> dict[str, Any]:
             raise KvdError(f"{path}: unexpected table {key[:40]!r}; settings are plain `key = value` lines")
         if name not in _READERS:
             raise KvdError(f"{path}: unknown setting {key[:40]!r}; did you mean {nearest(name.lower(), _READERS)!r}?")
-        target, values_of_key = _read(name, value, f"{path}: {key}")
+        target, setting = _read(name, value, f"{path}: {key}")
         if target in values:
             raise KvdError(f"{path}: {name} is set twice")
-        values[target] = values_of_key
+        values[target] = setting
     return values
 
 

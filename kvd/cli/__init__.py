@@ -1,0 +1,30 @@
+"""The `kvd` command. Each subcommand imports what is heavy only when it runs, so that `kvd status` is quick."""
+
+from typing import Any
+
+import click
+
+from kvd.cli import bench, manage, reports, run
+from kvd.cli.output import printable
+from kvd.errors import KvdError
+from shm.errors import PoolError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (KvdError, PoolError, OSError) as error:
+            raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*run.COMMANDS, *reports.COMMANDS, *manage.COMMANDS, bench.bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(package_name="kvd-inferd", prog_name="kvd")
+def main() -> None:
+    """A KV cache daemon that survives crashes and validates every hit."""
