@@ -1,8 +1,8 @@
 """The messages between the kvd daemon and its clients. docs/protocol.md is the specification.
 
 A client connects a DEALER socket to `endpoint(directory)`. Every message is one frame: a fixed `Envelope`, then a
-MessagePack body. Every request gets one reply, which repeats its id. `Lookup`, `Fetch`, `Flush` and `Verify` may be
-answered after later requests.
+MessagePack body. Every request gets one reply, which repeats its id. `Lookup`, `Fetch`, `Reserve`, `Flush` and `Verify`
+may be answered after later requests.
 
 Batches are columns: packed little-endian arrays in `bytes`, whose type and shape stand beside each field. This module
 does not import numpy, so that the command line starts quickly.

@@ -76,6 +76,9 @@ class Catalog:
             visible &= self.groups_in(namespace)[self.group[: self.numbers.end]]
         return np.flatnonzero(visible)
 
+    def hidden_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.state[: self.numbers.end] == HIDDEN)
+
     def pages(self, rows: np.ndarray) -> np.ndarray:
         return self.group_pages[self.group[rows]]
 

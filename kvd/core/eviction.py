@@ -20,7 +20,7 @@ _RANKED_SHARE = 64  # one ranking yields this fraction of the objects
 _GRACE_SHARE = 8  # a new block waits for its snapshot while this fraction of the capacity is written
 
 
-@numba.njit(cache=True)
+@numba.njit("void(int64[::1], int32[::1], boolean[::1], float32[::1])", cache=True)
 def _follow_chains(order: Any, needs: Any, follows: Any, worth: Any) -> None:
     """`order` has every row after the one that it needs: -1 for none, -2 for one that is missing."""
     for row in order:
@@ -65,14 +65,19 @@ class Eviction:
         catalog.superseded[rows] = False
 
     def admit(self, rows: np.ndarray) -> None:
-        """These rows have just been stored, or were offered again."""
+        """These rows have just been stored."""
         catalog = self._catalog
         self.clock += int(catalog.pages(rows).sum())
         kinds = [catalog.groups[group].kind in ("state", "window") for group in catalog.group[rows].tolist()]
         priorities = catalog.priority[rows].astype(np.int64)
         catalog.cohort[rows] = self._model.admit(catalog.key[rows], self.clock, np.array(kinds, bool), priorities)
-        catalog.used_at[rows] = self.clock
-        catalog.superseded[rows] = False
+        self.renew(rows)
+
+    def renew(self, rows: np.ndarray) -> None:
+        """These rows were offered again."""
+        self.clock += 1
+        self._catalog.used_at[rows] = self.clock
+        self._catalog.superseded[rows] = False
 
     def supersede(self, keys: np.ndarray) -> None:
         rows = self._catalog.find(keys)

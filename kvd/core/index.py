@@ -18,7 +18,7 @@ def _hash(keys: Any, index: int) -> Any:
     return np.int64(mixed >> np.uint64(33))
 
 
-@numba.njit(cache=True)
+@numba.njit("void(int64[::1], uint64[:, ::1], uint64[:, ::1], int64[::1])", cache=True)
 def _find(slots: Any, stored: Any, keys: Any, rows: Any) -> None:
     mask = len(slots) - 1
     # This pass has no branches, so the processor overlaps its cache misses.
@@ -37,23 +37,25 @@ def _find(slots: Any, stored: Any, keys: Any, rows: Any) -> None:
             slot = slots[position & mask]
 
 
-@numba.njit(cache=True)
+@numba.njit("void(int64[::1], uint64[:, ::1], int64[:], boolean[::1])", cache=True)
 def _insert(slots: Any, stored: Any, rows: Any, inserted: Any) -> None:
     mask = len(slots) - 1
     for index in range(len(rows)):
         row = rows[index]
         position = hashed = _hash(stored, row)
-        while slot := slots[position & mask]:
+        slot = slots[position & mask]
+        while slot:
             other = (slot & _ROW_MASK) - 1
             if slot >> 32 == hashed and stored[other, 0] == stored[row, 0] and stored[other, 1] == stored[row, 1]:
                 break
             position += 1
+            slot = slots[position & mask]
         inserted[index] = slot == 0
         if slot == 0:
             slots[position & mask] = hashed << 32 | row + 1
 
 
-@numba.njit(cache=True)
+@numba.njit("void(int64[::1], uint64[:, ::1], int64[:])", cache=True)
 def _remove(slots: Any, stored: Any, rows: Any) -> None:
     mask = len(slots) - 1
     for row in rows:
@@ -62,7 +64,8 @@ def _remove(slots: Any, stored: Any, rows: Any) -> None:
             hole = (hole + 1) & mask
         # Pull later entries of the run back, so that no tombstones build up.
         position = (hole + 1) & mask
-        while slot := slots[position]:
+        while slots[position]:
+            slot = slots[position]
             if (position - (slot >> 32)) & mask >= (position - hole) & mask:
                 slots[hole] = slot
                 hole = position
@@ -80,7 +83,6 @@ class KeyIndex:
     def find(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Each key's row, or -1."""
         rows = np.empty(len(keys), np.int64)
-        # Any other layout, or a read-only array, would make numba compile again.
         _find(self._slots, stored, keys if keys.flags.carray else keys.copy(), rows)
         return rows
 

@@ -1,0 +1,302 @@
+"""The daemon's state machine, as engines see it.
+
+Give it requests with `handle`, send what `outbox` holds, call `advance`, and send again. Time, the lives of clients and
+the tiers' I/O all come from outside.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvd import protocol
+from kvd.core import tier as events
+from kvd.core.ram.namespaces import Namespaces
+from kvd.core.ram.store import RamStore
+from kvd.core.requests.lookup import Survey
+from kvd.core.requests.promotion import Promotions
+from kvd.core.requests.reservations import Batch, Reservations
+from kvd.core.requests.sessions import Call, Lease, Session, SessionGroup, block_keys, column, describe_groups, refusal
+from kvd.core.write_behind import WriteBehind
+from kvd.protocol import Message, Ok, ProtocolError, SegmentInfo
+from shm.headers import PAGE_BYTES
+
+RESERVE_WAIT_S = 1.0
+MAX_CLIENTS = 1024
+_DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not waited for
+_CHORES_S = 0.1
+_WINDOW_BYTES = 128 << 20
+_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
+
+
+class Machine:
+    def __init__(
+        self,
+        store: RamStore,
+        namespaces: Namespaces,
+        segments: list[SegmentInfo],
+        random: np.random.Generator,
+        tiers: Sequence[events.Tier] = (),
+        memory: Sequence[memoryview] = (),
+        lease_timeout_s: float = 60.0,
+    ) -> None:
+        self.epoch = int(random.integers(1, 1 << 63))
+        self.store, self.namespaces, self.segments = store, namespaces, segments
+        self.tiers, self.memory = tiers, memory
+        self.counters = store.counters
+        self.now_s = 0.0
+        self.outbox: list[tuple[Call, Message]] = []
+        self.sessions: dict[int, Session] = {}
+        self.tickets = itertools.count(1)
+        self.awaited: dict[int, Callable[[Any], None]] = {}  # what to do with the event that ends each ticket
+        self.reservations = Reservations(store, random)
+        self.levels = [WriteBehind(store, tier, memory, self.tickets) for tier in tiers]
+        self.set_aside: dict[int, np.ndarray] = {}
+        self._survivors: dict[int, int] = {}
+        self._promotions = Promotions(store, self.levels, memory, self.tickets)
+        self._reserving: deque[tuple[Call, Session, Batch]] = deque()
+        self._unrecorded: list[Survey] = []
+        self._lease_timeout_s = lease_timeout_s
+        self._chores_s = 0.0
+        for tier, namespace in itertools.product(tiers, sorted(store.eviction.pinned)):
+            tier.pin(namespace, True)
+
+    def inherit(self, reservations: dict[int, np.ndarray], survivors: Mapping[int, int]) -> None:
+        """Set aside the last daemon's reservations, by team, for the clients that outlived it, each with its team."""
+        self.set_aside, self._survivors = reservations, dict(survivors)
+        self._free_set_aside()
+
+    def _free_set_aside(self) -> None:
+        for team in self.set_aside.keys() - set(self._survivors.values()):
+            self.store.release(self.set_aside.pop(team))
+
+    def client_gone(self, client: int) -> None:
+        """The client's lock is free, so it copies no more."""
+        self._drained(client)
+        if session := self.sessions.pop(client, None):
+            self._end_all(session)
+            if all(other.hello.team != session.hello.team for other in self.sessions.values()):
+                self.reservations.forget_team(session.hello.team)
+
+    def _drained(self, client: int) -> None:
+        if self._survivors.pop(client, None) is not None:
+            self._free_set_aside()
+
+    def _end_all(self, session: Session) -> None:
+        self._end(session, [*session.leases, *session.reservations, *session.unanswered])
+
+    def _end(self, session: Session, requests: Sequence[int]) -> None:
+        for request in requests:
+            if lease := session.leases.pop(request, None):
+                self.store.release(lease.rows)
+            self.reservations.end(session, request, self.now_s)
+            session.unanswered.discard(request)
+            session.replies.pop(request, None)
+
+    def handle(self, call: Call, epoch: int, request: protocol.EngineRequest) -> None:
+        self.now_s = call.began_s
+        session = self.sessions.get(call.client)
+        try:
+            if epoch != self.epoch and not isinstance(request, protocol.Hello):
+                raise refusal("stale_epoch", "kvd has restarted; say Hello again")
+            if session and call.request <= session.last_request and not isinstance(request, protocol.Release):
+                self._repeat(call, session)
+            elif isinstance(request, protocol.Hello):
+                self._hello(call, request)
+            elif session is None:
+                raise refusal("unknown_client", "this client has not said Hello")
+            else:
+                session.last_request, session.heard_s = max(session.last_request, call.request), self.now_s
+                self._serve(call, session, request)
+        except ProtocolError as error:
+            self.counters["refused_requests"] += 1
+            self.outbox.append((call, error.error))
+
+    def _repeat(self, call: Call, session: Session) -> None:
+        if call.request in session.replies:
+            self.outbox.append((call, session.replies[call.request]))
+        elif call.request not in session.unanswered:
+            raise refusal("duplicate", f"request {call.request} is not above {session.last_request}, and is over")
+
+    def _reply(self, call: Call, session: Session, reply: Message) -> None:
+        session.unanswered.discard(call.request)
+        session.remember(call.request, reply)
+        self.outbox.append((call, reply))
+
+    def _hello(self, call: Call, hello: protocol.Hello) -> None:
+        if len(self.sessions) >= MAX_CLIENTS and call.client not in self.sessions:
+            raise refusal("limit", f"kvd serves at most {MAX_CLIENTS} clients")
+        infos = describe_groups(hello)
+        in_use = [group.id for session in self.sessions.values() for group in session.groups]
+        groups = list(map(SessionGroup, hello.groups, infos, self.namespaces.register(infos, in_use)))
+        self._drained(call.client)
+        if call.client in self.sessions:
+            self._end_all(self.sessions[call.client])
+        arena = next((index for index, segment in enumerate(self.segments) if segment.node == hello.node), None)
+        session = self.sessions[call.client] = Session(call.client, hello, groups, arena, self.now_s, call.request)
+        window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
+        self._reply(call, session, protocol.Welcome(self.segments, window_bytes))
+
+    def _serve(self, call: Call, session: Session, request: protocol.EngineRequest) -> None:
+        if not isinstance(request, _NEVER_REFUSED):
+            if len(session.unanswered) >= protocol.MAX_IN_FLIGHT:
+                raise refusal("limit", f"a client may have {protocol.MAX_IN_FLIGHT} unanswered requests")
+            if len(session.leases) + len(session.reservations) >= protocol.MAX_OPEN:
+                raise refusal("limit", f"a client may have {protocol.MAX_OPEN} leases and reservations; release some")
+        reply: Message = Ok()
+        match request:
+            case protocol.Lookup():
+                survey = Survey(session, request)
+                session.unanswered.add(call.request)
+                return self._search(call, session, survey, 0)
+            case protocol.Fetch():
+                group = session.group(request.group)
+                self._promotions.open(call, session, group, group.object_keys(block_keys(request.keys)))
+                return session.unanswered.add(call.request)
+            case protocol.Reserve():
+                self._reserving.append((call, session, Batch.parse(session, request)))
+                session.unanswered.add(call.request)
+                return self._place_reservations()
+            case protocol.Commit():
+                rows = self.reservations.commit(session, request, self.now_s)
+                session.replies.pop(request.reservation, None)
+                for level in self.levels:
+                    level.add(rows)
+                reply = protocol.Committed(len(rows))
+            case protocol.Release():
+                self._end(session, request.requests)
+            case protocol.Invalid():
+                self._invalid(session.group(request.group), request)
+            case protocol.Supersede():
+                keys = session.group(request.group).object_keys(block_keys(request.keys))
+                for holder in (self.store.eviction, *self.tiers):
+                    holder.supersede(keys)
+        self._reply(call, session, reply)
+
+    def _search(self, call: Call, session: Session, survey: Survey, level: int) -> None:
+        """Ask the tiers from `level` on, then answer."""
+        if call.request not in session.unanswered:
+            self.outbox.append((call, protocol.Error("not_found", "the lookup was released before its answer")))
+            return
+        survey.match(self.store)
+        if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
+            found, rows = survey.lease(self.store)
+            self._grant(call, session, rows, found)
+            self._unrecorded.append(survey)
+            return
+        tier, ticket = self.tiers[level], next(self.tickets)
+
+        def go_on(event: events.Located) -> None:
+            survey.below.reshape(-1)[asked[event.present]] = tier.code
+            self._search(call, session, survey, level + 1)
+
+        if (present := tier.find(ticket, survey.keys.take(asked, axis=0))) is None:
+            self.awaited[ticket] = go_on
+        else:
+            go_on(events.Located(ticket, present))
+
+    def _grant(self, call: Call, session: Session, rows: np.ndarray, reply: Message) -> None:
+        if len(rows):
+            session.leases[call.request] = Lease(rows, self.now_s)
+        self._reply(call, session, reply)
+
+    def _invalid(self, group: SessionGroup, request: protocol.Invalid) -> None:
+        keys = group.object_keys(block_keys(request.keys))
+        generations = column(request.generations, np.uint64, len(keys), "generations")
+        rows = self.store.catalog.find(keys)
+        rows, reported = rows[rows >= 0], generations[rows >= 0]
+        self.store.drop(rows[self.store.catalog.generation[rows] == reported])
+        self.counters["checksum_failures"] += len(keys)
+        for tier, (key, generation) in itertools.product(self.tiers, zip(keys, generations.tolist(), strict=True)):
+            tier.drop(key.tobytes(), generation)
+
+    def _unsaved(self) -> np.ndarray | None:
+        """The objects to keep from eviction, as they are about to reach a disk."""
+        level = self.levels[0] if self.levels else None
+        if level is None or level.tier.code != protocol.DISK or level.idle:
+            return None
+        return level.unsaved if self.now_s - level.progress_s < _DISK_PATIENCE_S else None
+
+    def _place_reservations(self) -> None:
+        while self._reserving:
+            call, session, batch = self._reserving[0]
+            reply: protocol.Reserved | None = protocol.Reserved(protocol.Objects())
+            if call.request in session.unanswered:
+                patient = self.now_s - call.began_s < RESERVE_WAIT_S
+                reply = self.reservations.reserve(session, call.request, batch, self._unsaved(), patient)
+            if reply is None:
+                return
+            self._reserving.popleft()
+            self._reply(call, session, reply)
+
+    @property
+    def busy(self) -> bool:
+        """Whether `advance` has more to do at once."""
+        return bool(self._unrecorded) or any(level.ready for level in self.levels)
+
+    def advance(self, now_s: float) -> None:
+        """Do what no reply had to wait for, and what has become possible or due."""
+        self.now_s = now_s
+        self._record_lookups()
+        self._poll_tiers()
+        self._answer_fetches()
+        self._place_reservations()
+        for level in self.levels:
+            level.pump(now_s)
+        if self._poll_tiers():
+            self._answer_fetches()
+        if now_s - self._chores_s >= _CHORES_S:
+            self._chores_s = now_s
+            self._do_chores()
+
+    def _record_lookups(self) -> None:
+        for survey in self._unrecorded:
+            survey.count(self.store, self.counters)
+            namespace = survey.groups[0].info.namespace
+            self.namespaces.lookup_blocks[namespace] += survey.blocks
+            self.namespaces.hit_blocks[namespace] += survey.longest
+            for keys, resume_point in survey.uses(self.store):
+                for holder in (self.store.eviction, *self.tiers):
+                    holder.use(keys, resume_point)
+        self._unrecorded.clear()
+
+    def _poll_tiers(self) -> bool:
+        happened = [(level, event) for level in self.levels for event in level.tier.poll(self.now_s)]
+        for level, event in happened:
+            match event:
+                case events.Written():
+                    level.written(event, self.now_s)
+                case events.Read():
+                    self._promotions.arrived(event)
+                case events.Stalled():
+                    self._promotions.stalled(event.ticket)
+                case _:
+                    self.awaited.pop(event.ticket)(event)
+        return bool(happened)
+
+    def _answer_fetches(self) -> None:
+        if not self._promotions.windows:
+            return
+        for window in self._promotions.advance(self.now_s, self._unsaved):
+            indices = np.flatnonzero(window.rows >= 0)
+            if window.call.request not in window.session.unanswered:
+                self.store.release(window.rows[indices])
+                indices = indices[:0]
+            else:
+                self.counters["fetch_misses"] += len(window.rows) - len(indices)
+            rows = window.rows[indices]
+            leased = self.store.describe(window.group.info, indices, rows)
+            self._grant(window.call, window.session, rows, protocol.Fetched(leased))
+
+    def _do_chores(self) -> None:
+        oldest_s = self.now_s - self._lease_timeout_s
+        for session in self.sessions.values():
+            overdue = [request for request, lease in session.leases.items() if lease.began_s < oldest_s]
+            self.counters["expired_leases"] += len(overdue)
+            self._end(session, overdue)
+        self.reservations.expire(self.now_s)
+        for namespace in self.store.quota_bytes:  # objects that were leased when it was set
+            self.store.fit_quota(namespace)
+        self.store.save_hints()

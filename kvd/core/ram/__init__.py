@@ -1,0 +1,1 @@
+"""The RAM tier and what it keeps through a restart."""

@@ -1,0 +1,219 @@
+"""The RAM tier: its objects, its space and its header table, kept in step.
+
+Whoever reads or writes an object's bytes holds its row. A row that is not visible lasts only while it is held.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvd.core.catalog import HIDDEN, VISIBLE, Catalog
+from kvd.core.columns import NO_ROWS
+from kvd.core.eviction import Eviction
+from kvd.core.ram.details import SEGMENT_SHIFT, Details, cells_for
+from kvd.core.space import FreeSpace, cut
+from kvd.protocol import Objects
+from shm.headers import PAGE_BYTES, GroupInfo, Header
+from shm.table import COMMITTED, RECORD, RESERVED, HeaderTable
+
+ALGORITHM = 1  # `shm.checksum.ALGORITHM`; that module is slow to load
+_PIECE_PAGES = 1024  # copies of 4 MiB come close to the speed of the bus
+_SLACK_SHARE = 25  # up to this fraction of the pool is left free, so that small holes can grow together
+_HINT_ROWS = 1 << 14
+
+
+def group_word(group: GroupInfo) -> int:
+    """How a record names its group."""
+    return int.from_bytes(group.tag[:8], "little")
+
+
+class RamStore:
+    def __init__(self, table: HeaderTable, segment_pages: Sequence[int]) -> None:
+        self.table = table
+        self.segment_pages = list(segment_pages)
+        self.capacity_pages = sum(segment_pages)
+        self.usable_pages = [0] * len(segment_pages)  # the rest of each segment is still being reserved
+        self.spaces = [FreeSpace() for _ in segment_pages]
+        self.catalog = Catalog()
+        self.details = Details()
+        self.eviction = Eviction(self.catalog, self.capacity_pages)
+        self.quota_bytes: dict[str, int] = {}
+        self.counters: Counter[str] = Counter()
+        self._next_hint = 0
+
+    @property
+    def free_pages(self) -> int:
+        return sum(space.pages for space in self.spaces)
+
+    @property
+    def growing(self) -> bool:
+        return self.usable_pages != self.segment_pages
+
+    def extend(self, segment: int, usable_pages: int) -> None:
+        start = self.usable_pages[segment]
+        if usable_pages > start:
+            self.spaces[segment].release(np.array([[segment << SEGMENT_SHIFT | start, usable_pages - start]]))
+            self.usable_pages[segment] = usable_pages
+
+    def used_pages(self, namespace: str) -> int:
+        catalog = self.catalog
+        return int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
+
+    def make_room(self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None) -> int:
+        """Evict for `count` new objects, and return how many of them fit. See `Eviction.victims` for `spare`."""
+        count = min(count, sum(self.usable_pages) // group.pages)
+        if group.namespace in self.quota_bytes:
+            count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
+            count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
+        pages = count * group.pages
+        while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
+            pass
+        return min(count, self.free_pages // group.pages)
+
+    def fit_quota(self, namespace: str, more_pages: int = 0, spare: np.ndarray | None = None) -> int:
+        """Evict until the namespace has room for so much more, if that can be done. Returns the room that it has."""
+        while (room := self.quota_bytes[namespace] // PAGE_BYTES - self.used_pages(namespace)) < more_pages:
+            if not self._evict(more_pages - room, namespace, None, spare):
+                break
+        return room
+
+    def _shortfall(self, pages: int) -> int:
+        in_large_holes = sum(space.pages_in_holes_of(min(pages, _PIECE_PAGES)) for space in self.spaces)
+        return pages - max(in_large_holes, self.free_pages - self.capacity_pages // _SLACK_SHARE)
+
+    def _evict(self, pages: int, namespace: str | None, arena: int | None, spare: np.ndarray | None) -> bool:
+        rows = self.eviction.victims(pages, namespace, arena if len(self.spaces) > 1 else None, spare)
+        self.counters["evicted_objects"] += len(rows)
+        self.counters["evicted_bytes"] += int(self.catalog.pages(rows).sum()) * PAGE_BYTES
+        self.drop(rows)
+        return len(rows) > 0
+
+    def allocate(self, group_id: int, count: int, arena: int | None, **columns: np.ndarray | int) -> np.ndarray:
+        """Hidden rows, held once, for objects that `make_room` has room for. None if the table cannot grow."""
+        group = self.catalog.groups[group_id]
+        counts, extents = cut(self._take(count * group.pages, arena), group.pages)
+        cells = self.details.numbers.in_use + int(cells_for(group.parts + counts).sum())
+        try:
+            self.table.ensure(self.catalog.numbers.in_use + count, cells)
+        except OSError:
+            self.counters["table_full"] += 1
+            self._release_space(extents)
+            self._evict(count * group.pages, None, None, None)  # so that the next try finds free records
+            return NO_ROWS
+        arenas = extents[np.cumsum(counts) - counts, 0] >> SEGMENT_SHIFT
+        rows = self.catalog.add(count, group=group_id, holds=1, arena=arenas, **columns)
+        self.details.add(rows, group.parts, counts, extents)
+        return rows
+
+    def _take(self, pages: int, arena: int | None) -> np.ndarray:
+        least, home = min(pages, _PIECE_PAGES), None if arena is None else self.spaces[arena]
+        taken = []
+        for space in sorted(self.spaces, key=lambda s: (s.pages_in_holes_of(least) < pages, s is not home, -s.pages)):
+            if share := min(pages, space.pages):
+                taken.append(space.take(share))
+                pages -= share
+        return np.concatenate(taken)
+
+    def record_reservation(self, rows: np.ndarray, team: int) -> None:
+        """Keeps the space from others after a restart, since the team may still be writing to it."""
+        self._write_records(rows, RESERVED, team)
+
+    def commit(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
+        """Publish hidden rows of one group, and return those that were the first under their keys."""
+        self.details.write(rows, checksums, self.details.read(rows, checksums.shape[1])[2])
+        rows = rows[self.catalog.publish(rows)]
+        if len(rows):
+            self.eviction.admit(rows)
+            self._write_records(rows, COMMITTED, 0)
+        return rows
+
+    def _write_records(self, rows: np.ndarray, state: int, team: int) -> None:
+        catalog, details = self.catalog, self.details
+        records = np.zeros(len(rows), RECORD)
+        for name in ("key", "parent", "generation", "block", "priority"):
+            records[name] = getattr(catalog, name)[rows]
+        records["group"] = group_word(catalog.groups[catalog.group[rows[0]]])
+        records["state"], records["team"], records["algorithm"] = state, team, ALGORITHM
+        records["first_cell"], records["word_count"] = details.first_cell[rows], details.word_count[rows]
+        records["hint"] = self._hints(rows)
+        records["hint_check"] = ~records["hint"]
+        cell_numbers = details.cell_numbers(rows)
+        self.table.write(rows, records, cell_numbers, details.cells[cell_numbers])
+
+    def _hints(self, rows: np.ndarray | slice) -> np.ndarray:
+        catalog = self.catalog
+        return catalog.used_at[rows] << 9 | catalog.superseded[rows].astype(np.int64) << 8 | catalog.cohort[rows]
+
+    def save_hints(self, everything: bool = False) -> None:
+        """Let the next daemon know what was used lately. Each call covers the next few rows."""
+        end = self.catalog.numbers.end
+        start = 0 if everything or self._next_hint >= end else self._next_hint
+        self._next_hint = end if everything else min(start + _HINT_ROWS, end)
+        self.table.save_hints(start, self._hints(slice(start, self._next_hint)))
+
+    def hold(self, rows: np.ndarray) -> None:
+        np.add.at(self.catalog.holds, rows, np.int32(1))
+
+    def release(self, rows: np.ndarray) -> None:
+        np.add.at(self.catalog.holds, rows, np.int32(-1))
+        self._free(rows[self.catalog.state[rows] == HIDDEN])
+
+    def drop(self, rows: np.ndarray) -> None:
+        """Forget visible objects. The space of those that are held comes free with their last release."""
+        rows = np.unique(rows[self.catalog.state[rows] == VISIBLE])
+        self.catalog.hide(rows)
+        self.table.erase(rows)
+        self._free(rows)
+
+    def _free(self, rows: np.ndarray) -> None:
+        if not len(rows):
+            return
+        rows = np.unique(rows[self.catalog.holds[rows] == 0])
+        self.table.erase(rows)
+        for group, members in self.by_group(rows):
+            self._release_space(self.details.read(members, group.parts)[2])
+        self.details.remove(rows)
+        self.catalog.remove(rows)
+
+    def _release_space(self, extents: np.ndarray) -> None:
+        for segment, space in enumerate(self.spaces):
+            space.release(extents[extents[:, 0] >> SEGMENT_SHIFT == segment])
+
+    def by_group(self, rows: np.ndarray) -> Iterator[tuple[GroupInfo, np.ndarray]]:
+        groups = self.catalog.group[rows]
+        for number in np.flatnonzero(np.bincount(groups)).tolist():
+            yield self.catalog.groups[number], rows[groups == number]
+
+    def describe(self, group: GroupInfo, indices: np.ndarray, rows: np.ndarray, with_checksums: bool = True) -> Objects:
+        if not len(rows):
+            return Objects()
+        checksums, counts, extents = self.details.read(rows, group.parts)
+        spans = _in_bytes(extents)
+        if padding := group.pages * PAGE_BYTES - group.object_bytes:
+            spans[np.cumsum(counts) - 1, 2] -= padding
+        return Objects(
+            indices.astype(np.int32).tobytes(),
+            self.catalog.generation[rows].tobytes(),
+            checksums.tobytes() if with_checksums else b"",
+            counts.tobytes(),
+            spans.tobytes(),
+        )
+
+    def view(self, row: int, memory: Sequence[memoryview]) -> tuple[Header, list[memoryview]]:
+        """One object's header, and its pages in the segments' `memory`."""
+        catalog = self.catalog
+        group = catalog.groups[catalog.group[row]]
+        checksums, _, extents = self.details.read(np.array([row]), group.parts)
+        keys = catalog.key[row].tobytes(), catalog.parent[row].tobytes()
+        numbers = int(catalog.generation[row]), int(catalog.block[row]), int(catalog.priority[row])
+        pages = [memory[segment][start : start + size] for segment, start, size in _in_bytes(extents).tolist()]
+        return Header(group, *keys, *numbers, checksums.tobytes(), ALGORITHM), pages
+
+
+def _in_bytes(extents: np.ndarray) -> np.ndarray:
+    spans = np.empty((len(extents), 3), np.int64)
+    spans[:, 0] = extents[:, 0] >> SEGMENT_SHIFT
+    spans[:, 1] = (extents[:, 0] & (1 << SEGMENT_SHIFT) - 1) * PAGE_BYTES
+    spans[:, 2] = extents[:, 1] * PAGE_BYTES
+    return spans
