@@ -95,7 +95,7 @@ class Builder:
         return self.tensor(Stored(f"{name}.weight", (width,), self.dtype, normal(dummy_gain / 10, dummy_gain - offset)))
 
     def scalar(self, name: str, fill: Fill) -> float:
-        self._count(0, 1)
+        """A number that is stored beside the parameters."""
         if self._tensors is None or self.device.type == "meta":
             return math.nan
         return self._tensors.read(Stored(name, (1,), self.dtype, fill)).item()

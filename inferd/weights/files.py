@@ -40,7 +40,7 @@ class ModelFiles:
             raise StartupError(f"{model!r} is not a folder; a model is a folder with config.json, or a hub name")
         else:
             self._repository = model
-            config = _download(model, "config.json", revision=None)
+            config = download(model, "config.json")
             if config is None:
                 raise StartupError(f"{model!r} is no folder, and its config.json is neither cached nor on the hub")
             self.folder = config.parent
@@ -72,11 +72,11 @@ class ModelFiles:
     def _fetch(self, name: str) -> bool:
         if self._repository and not (self.folder / name).exists():
             # A snapshot's folder is named for its commit, so the weights are those of the config already read.
-            _download(self._repository, name, revision=self.folder.name)
+            download(self._repository, name, revision=self.folder.name)
         return (self.folder / name).exists()
 
 
-def _download(repository: str, name: str, revision: str | None) -> Path | None:
+def download(repository: str, name: str, revision: str | None = None) -> Path | None:
     """None if the repository lacks the file, or if it is not cached and the hub is out of reach."""
     from huggingface_hub import errors, hf_hub_download
 
