@@ -25,6 +25,10 @@ _log = logging.getLogger("kvd.client")
 _POLLIN = int(zmq.POLLIN)
 
 
+def _readable(socket: zmq.Socket) -> bool:
+    return bool(int(socket.get(zmq.EVENTS)) & _POLLIN)
+
+
 class Connection:
     """Any thread may send; one thread calls `receive` in a loop, which runs the callbacks."""
 
@@ -59,7 +63,7 @@ class Connection:
             if self.ended is None:
                 self._backlog.append((request, body, on_reply))
                 self._flush()
-                if self._readable():  # Sending may have swallowed the descriptor's edge.
+                if _readable(self._socket):  # Sending may have swallowed the descriptor's edge.
                     os.eventfd_write(self._wake, 1)
                 return request
         if on_reply:
@@ -84,7 +88,7 @@ class Connection:
         # ZeroMQ signals a socket's descriptor only after that socket has been seen empty.
         while (frame := self._next_frame()) is not None:
             self._dispatch(frame)
-        if self._monitor.get(zmq.EVENTS):
+        if _readable(self._monitor):
             self.end("the daemon is not running")
         self._check_deadlines()
         if self._wake in dict(self._poller.poll(TICK_S * 1000)):
@@ -100,9 +104,6 @@ class Connection:
         for request, _, on_reply in (*self._unanswered.values(), *self._backlog):
             if on_reply:
                 on_reply(request, None)
-
-    def _readable(self) -> bool:
-        return bool(int(self._socket.get(zmq.EVENTS)) & _POLLIN)
 
     def _flush(self) -> None:
         while self._backlog and len(self._unanswered) < protocol.MAX_IN_FLIGHT:
@@ -122,7 +123,7 @@ class Connection:
 
     def _next_frame(self) -> bytes | None:
         with self._lock:
-            return self._socket.recv(zmq.DONTWAIT) if self._readable() else None
+            return self._socket.recv(zmq.DONTWAIT) if _readable(self._socket) else None
 
     def _dispatch(self, frame: bytes) -> None:
         try:
@@ -151,7 +152,7 @@ class Connection:
             oldest_s = next(iter(self._unanswered.values()))[1]
             silent_s = now_s - self._heard_s
             # What waits in the socket was not late: this process may have been stopped, or starved of the GIL.
-            if self._readable():
+            if _readable(self._socket):
                 os.eventfd_write(self._wake, 1)
                 return
         if silent_s > SILENCE_S or now_s - oldest_s > DEADLINE_S:
