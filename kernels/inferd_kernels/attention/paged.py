@@ -1,12 +1,18 @@
 """The engine's handle on one cache group's attention."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
 
-from inferd_kernels.attention.interface import AttentionLimits, AttentionShape, AttentionStep
+from inferd_kernels.attention.gpu.blocks import cudnn_scratch_bytes
+from inferd_kernels.attention.gpu.flashinfer import flashinfer_scratch_bytes
+from inferd_kernels.attention.gpu.tiling import Card, triton_scratch_bytes
+from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
 from inferd_kernels.attention.plain import PlainAttention
+
+if TYPE_CHECKING:
+    from inferd_kernels.attention.gpu.backend import GpuAttention
 
 
 class PagedAttention:
@@ -25,16 +31,35 @@ class PagedAttention:
         dtype: torch.dtype,
         backend: Literal["auto", "flashinfer", "triton"] = "auto",
     ) -> None:
-        self._backend = PlainAttention(shape, cache, table)
-        self.description = "PyTorch"
+        if cache.shape[2:] != (2, shape.kv_heads, PAGE_TOKENS, shape.head_dim) or not cache[0].is_contiguous():
+            raise ValueError(f"a cache shaped {tuple(cache.shape)} does not hold contiguous pages of {shape}")
+        if table.dtype != torch.int32 or not table.is_contiguous():
+            raise ValueError("the page table must be contiguous int32")
+        self._backend: PlainAttention | GpuAttention
+        if cache.is_cuda:
+            from inferd_kernels.attention.gpu import backend as gpu  # Imports Triton, which a CPU install lacks.
+
+            self._backend = gpu.GpuAttention(shape, limits, cache, table, dtype, backend, Card.of(cache.device))
+        else:
+            self._backend = PlainAttention(shape, cache, table)
+
+    @property
+    def description(self) -> str:
+        """Which back ends serve this group, and why any does not. Final after `warm_up`."""
+        return self._backend.description
 
     @staticmethod
     def scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> int:
         """The most GPU memory that an instance takes, kept or transient, beyond q and the output."""
-        return 0
+        return (
+            triton_scratch_bytes(shape, limits, dtype)
+            + cudnn_scratch_bytes(shape, limits, dtype)
+            + flashinfer_scratch_bytes(shape, limits)
+        )
 
     def warm_up(self) -> None:
-        """Compiles and plans every prefill path that a request could meet."""
+        """Compiles and plans every prefill path that a request could meet. Call it on the thread that runs steps."""
+        self._backend.warm_up()
 
     def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
         """A step of `lengths[i]` tokens from position `starts[i]`. `pages` is the host's copy of each row's table."""
@@ -43,6 +68,7 @@ class PagedAttention:
     def decode(self, rows: Tensor, starts: Tensor, query_len: int, first_key: int = 0) -> AttentionStep:
         """A step of `query_len` tokens for each row, safe to capture in a CUDA graph.
 
-        Keys before `first_key` are masked, and so are those whose page is missing.
+        Keys before `first_key` are masked, and so are those whose page is missing. The first `attend` reads the
+        lengths for all layers, so a step serves one forward pass, or one capture.
         """
         return self._backend.decode(rows, starts, query_len, first_key)

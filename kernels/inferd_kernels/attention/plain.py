@@ -31,8 +31,13 @@ class _Piece:
 
 
 class PlainAttention:
+    description = "PyTorch"
+
     def __init__(self, shape: AttentionShape, cache: Tensor, table: Tensor) -> None:
         self._shape, self._cache, self._table = shape, cache, table
+
+    def warm_up(self) -> None:
+        """Nothing here is compiled or planned."""
 
     def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
         sequences = [_Sequence(start, length, list(p)) for start, length, p in zip(starts, lengths, pages, strict=True)]

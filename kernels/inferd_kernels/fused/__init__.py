@@ -8,12 +8,27 @@ from torch import Tensor
 
 from inferd_kernels.fused import plain
 
-__all__ = ["add_rms_norm", "gated_activation", "gated_rms_norm", "rms_norm", "rope_table"]
+__all__ = [
+    "activate_and_multiply",
+    "add_rms_norm",
+    "gated_activation",
+    "gated_rms_norm",
+    "rms_norm",
+    "rope_table",
+    "sandwich_norm",
+    "soft_cap",
+]
+
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @functools.cache
 def _version(on_gpu: bool) -> ModuleType:
-    return plain
+    if not on_gpu:
+        return plain
+    from inferd_kernels.fused import kernels  # Imports Triton, which a CPU install lacks.
+
+    return kernels
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float = 0.0) -> Tensor:
@@ -26,14 +41,32 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset
     return _version(x.is_cuda).add_rms_norm(x, residual, weight, eps, offset)
 
 
-def gated_activation(gate_up: Tensor, activation: Literal["silu", "gelu_tanh"]) -> Tensor:
+def sandwich_norm(
+    x: Tensor, residual: Tensor, post_weight: Tensor, next_weight: Tensor | None, eps: float, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `(residual + norm(x) * post_weight) * scale`, times `next_weight`, and that sum."""
+    return _version(x.is_cuda).sandwich_norm(x, residual, post_weight, next_weight, eps, scale)
+
+
+def activate_and_multiply(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """activation(gate) * up, both [T, I] with any row stride."""
+    return _version(gate.is_cuda).activate_and_multiply(gate, up, activation)
+
+
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up, from [T, 2I] with the gate first to [T, I]."""
-    return _version(gate_up.is_cuda).gated_activation(gate_up, activation)
+    gate, up = gate_up.chunk(2, dim=1)
+    return activate_and_multiply(gate, up, activation)
 
 
 def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     """norm(x) * weight * silu(z) for each head, from [T, H, D] to [T, H * D]."""
     return _version(x.is_cuda).gated_rms_norm(x, z, weight, eps)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """Turns `logits` [N, V] into cap * tanh(logits / cap) in place, and returns them."""
+    return _version(logits.is_cuda).soft_cap(logits, cap)
 
 
 def rope_table(positions: Tensor, inverse_frequencies: Tensor) -> Tensor:

@@ -21,14 +21,25 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, offset
     return rms_norm(total, weight, eps, offset), total
 
 
-def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
-    gate, up = gate_up.float().chunk(2, dim=-1)
+def sandwich_norm(
+    x: Tensor, residual: Tensor, post_weight: Tensor, next_weight: Tensor | None, eps: float, scale: float
+) -> tuple[Tensor, Tensor]:
+    total = ((normalised(x, post_weight, eps) + residual) * scale).to(x.dtype)
+    return rms_norm(total, next_weight, eps, 0.0), total
+
+
+def activate_and_multiply(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    gate = gate.float()
     active = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-    return active.mul_(up).to(gate_up.dtype)
+    return active.mul_(up).to(up.dtype)
 
 
 def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (normalised(x, weight, eps) * functional.silu(z.float())).to(x.dtype).flatten(1)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return logits.copy_((logits.float() / cap).tanh_().mul_(cap))
 
 
 def rope_table(positions: Tensor, inverse_frequencies: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Attention on the GPU. The modules that size memory (tiling, blocks, flashinfer) import without Triton."""

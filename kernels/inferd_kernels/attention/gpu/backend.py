@@ -1,0 +1,142 @@
+"""Gives each part of a step to the GPU back end that is fastest on it."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferd_kernels.attention.gpu import tiling
+from inferd_kernels.attention.gpu.attend import TritonRun
+from inferd_kernels.attention.gpu.blocks import Span, block_sizes, cut_blocks
+from inferd_kernels.attention.gpu.cudnn import CudnnPrefill
+from inferd_kernels.attention.gpu.flashinfer import FlashInferPrefill, UnavailableError
+from inferd_kernels.attention.gpu.work import decode_work, prefill_work, upload
+from inferd_kernels.attention.gpu.write import PageWriter
+from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
+
+# Given a layer's pages, q and the gate, fills some tokens of the output.
+_Run = Callable[[Tensor, Tensor, Tensor | None, Tensor], None]
+
+
+class GpuAttention:
+    def __init__(
+        self,
+        shape: AttentionShape,
+        limits: AttentionLimits,
+        cache: Tensor,
+        table: Tensor,
+        dtype: torch.dtype,
+        backend: str,
+        card: tiling.Card,
+    ) -> None:
+        self._shape, self._limits, self._table, self._dtype, self._card = shape, limits, table, dtype, card
+        self._layers = (cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache).unbind()
+        self._flashinfer: FlashInferPrefill | None = None
+        self._cudnn: CudnnPrefill | None = None
+        self._refusals: list[str] = []
+        if backend != "triton":
+            try:
+                self._flashinfer = FlashInferPrefill(shape, limits, card, cache, dtype)
+            except UnavailableError as error:
+                self._refusals.append(f"no FlashInfer ({error})")
+        sizes = block_sizes(shape, limits, dtype)
+        if backend == "auto" and card.roomy and sizes:
+            self._cudnn = CudnnPrefill(shape, card, table, dtype, sizes)
+
+    @property
+    def description(self) -> str:
+        prefill = ["cuDNN"] if self._cudnn else []
+        prefill += [f"FlashInfer {self._flashinfer.variant}"] if self._flashinfer else []
+        return "; ".join([f"prefill: {', '.join([*prefill, 'Triton'])}", "decode: Triton", *self._refusals])
+
+    def warm_up(self) -> None:
+        shape, pages = self._shape, self._layers[0]
+        q = pages.new_zeros((1, shape.query_heads, shape.head_dim), dtype=self._dtype)
+        # Two pages of the null row, split so that the merge compiles too.
+        span = Span(0, 0, min(PAGE_TOKENS, self._limits.max_len - 1), 1)
+        tiles = tiling.prefill_tiling(shape, self._dtype, self._card)
+        work = prefill_work(shape, tiles, 2, [span], q.device, min_pages=1)
+        TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
+        if self._cudnn:
+            try:
+                self._cudnn.warm_up(pages)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._cudnn = None
+                self._refusals.append(f"no cuDNN ({str(error).strip().splitlines()[0][:200]})")
+
+    def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
+        first_tokens = np.cumsum([0, *lengths[:-1]])
+        spans = [Span(*fields) for fields in zip(first_tokens.tolist(), rows, starts, lengths, strict=True)]
+        places = np.repeat([rows, starts - first_tokens], lengths, axis=1)
+        places[1] += np.arange(places.shape[1])
+        token_rows, positions = upload(places, self._table.device)
+        writer = PageWriter(self._shape, self._table, token_rows, positions, 1)
+        return _GpuStep(self._layers, writer, lambda: self._prefill_runs(spans, pages))
+
+    def decode(self, rows: Tensor, starts: Tensor, query_len: int, first_key: int) -> AttentionStep:
+        shape, table, rows, starts = self._shape, self._table, rows.contiguous(), starts.contiguous()
+
+        def runs() -> list[_Run]:
+            tiles = tiling.decode_tiling(shape, self._dtype, self._card, query_len)
+            wave = tiles.wave(shape, self._card)
+            work = decode_work(shape, self._limits, tiles, wave, table, rows, starts, query_len, first_key)
+            return [TritonRun(shape, self._card, table, work).attend]
+
+        return _GpuStep(self._layers, PageWriter(shape, table, rows, starts, query_len), runs)
+
+    def _prefill_runs(self, spans: list[Span], tables: list[list[int]]) -> list[_Run]:
+        if self._cudnn:
+            blocks, rest = cut_blocks(spans, self._cudnn.sizes)
+            if blocks:
+                runs: list[_Run] = [functools.partial(self._cudnn.attend, block) for block in blocks]
+                return [*runs, self._triton(rest)] if rest else runs
+        if self._flashinfer and self._fills_the_gpu(spans):
+            return [functools.partial(self._flashinfer.attend, spans, tables)]
+        return [self._triton(spans)]
+
+    def _fills_the_gpu(self, spans: list[Span]) -> bool:
+        """Whether the queries alone keep every multiprocessor busy for as long as the longest sequence takes."""
+        keys = [span.start + span.length - self._shape.first_visible(span.start) for span in spans]
+        pairs = sum(span.length * count for span, count in zip(spans, keys, strict=True))
+        return pairs * self._shape.query_heads >= 128 * self._card.multiprocessors * max(keys)
+
+    def _triton(self, spans: list[Span]) -> _Run:
+        tiles = tiling.prefill_tiling(self._shape, self._dtype, self._card)
+        work = prefill_work(self._shape, tiles, tiles.wave(self._shape, self._card), spans, self._table.device)
+        return TritonRun(self._shape, self._card, self._table, work).attend
+
+
+class _GpuStep(AttentionStep):
+    def __init__(self, layers: tuple[Tensor, ...], writer: PageWriter, plan: Callable[[], list[_Run]]) -> None:
+        self._layers, self._writer, self._plan = layers, writer, plan
+
+    @functools.cached_property
+    def _runs(self) -> list[_Run]:
+        """Planned when the first layer asks, since the draft layer only writes during a prompt."""
+        return self._plan()
+
+    def write(
+        self,
+        layer: int,
+        q: Tensor | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        cos_sin: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        norm_offset: float = 0.0,
+        v_norm: bool = False,
+    ) -> Tensor:
+        return self._writer.write(self._layers[layer], q, k, v, cos_sin, q_norm, k_norm, eps, norm_offset, v_norm)
+
+    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
+        q = q.contiguous()
+        out = torch.empty_like(q)
+        for run in self._runs:
+            run(self._layers[layer], q, gate, out)
+        return out.flatten(1)

@@ -1,0 +1,66 @@
+"""Which parts of a prefill step cuDNN takes. It builds a plan for every shape, so only a few shapes are used."""
+
+from dataclasses import dataclass
+
+import torch
+
+from inferd_kernels.attention.interface import AttentionLimits, AttentionShape
+
+# Both are in falling order, and end in the grain.
+BLOCK_QUERIES = (8192, 4096, 2048, 1024)
+SEGMENT_KEYS = (8192, 1024)
+GRAIN = 1024
+# Partial results that one launch merges.
+MERGE_WAYS = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence in a prefill step."""
+
+    first_token: int
+    row: int
+    start: int
+    length: int
+
+    def part(self, start: int, end: int) -> "Span":
+        return Span(self.first_token + start - self.start, self.row, start, end - start)
+
+
+def block_sizes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> list[int]:
+    """The numbers of queries that cuDNN may be given; none if it cannot serve the shape."""
+    if shape.window or shape.head_dim not in (128, 256) or dtype == torch.float32:
+        return []
+    return [size for size in BLOCK_QUERIES if size <= min(limits.max_tokens, limits.max_len)]
+
+
+def cut_blocks(spans: list[Span], sizes: list[int]) -> tuple[list[Span], list[Span]]:
+    """Returns blocks of the given sizes that start on the grain, and what is left before and after them."""
+    blocks, rest = [], []
+    for span in spans:
+        first = position = -(-span.start // GRAIN) * GRAIN
+        end = span.start + span.length
+        for size in sizes:
+            while position + size <= end:
+                blocks.append(span.part(position, position + size))
+                position += size
+        rest += [span] if position == first else [span.part(span.start, first), span.part(position, end)]
+    return blocks, [span for span in rest if span.length]
+
+
+def segments(keys: int) -> list[tuple[int, int]]:
+    """The first `keys` keys, as (first, count)."""
+    found, first = [], 0
+    for size in SEGMENT_KEYS:
+        while first + size <= keys:
+            found.append((first, size))
+            first += size
+    return found
+
+
+def cudnn_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> int:
+    sizes = block_sizes(shape, limits, dtype)
+    if not sizes:
+        return 0
+    gathered = 2 * shape.kv_heads * max(sizes[0], SEGMENT_KEYS[0]) * shape.head_dim * dtype.itemsize
+    return gathered + MERGE_WAYS * sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)

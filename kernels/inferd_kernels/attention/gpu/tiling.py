@@ -1,0 +1,96 @@
+"""The Triton attention's tile sizes, and the memory that follows from them."""
+
+from dataclasses import dataclass
+
+import torch
+
+from inferd_kernels.attention.interface import AttentionLimits, AttentionShape
+
+# Keys are split so that the pieces fill the GPU a whole number of times. More waves even out unequal sequences, and
+# a wave is added only while each piece keeps this many pages.
+MAX_WAVES = 4
+WAVE_PAGES = 32
+MAX_MULTIPROCESSORS = 192
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int = MAX_MULTIPROCESSORS
+    capability: tuple[int, int] = (9, 0)
+
+    @staticmethod
+    def of(device: torch.device) -> "Card":
+        properties = torch.cuda.get_device_properties(device)
+        return Card(min(properties.multi_processor_count, MAX_MULTIPROCESSORS), (properties.major, properties.minor))
+
+    @property
+    def roomy(self) -> bool:
+        """Whether a program may have 227 KiB of shared memory. Every other card from Ampere on gives at least 99."""
+        return self.capability[0] in (9, 10)
+
+    @property
+    def native_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    """(token, query head) pairs of one KV head in a program."""
+    keys: int
+    values: int
+    """Dimensions of V in a program. Fewer than the head has means that several programs compute the same scores."""
+    warps: int
+    stages: int
+    resident: int
+    """Programs that share a multiprocessor."""
+
+    def lanes(self, shape: AttentionShape) -> int:
+        """Programs for each piece of work."""
+        return shape.kv_heads * -(-shape.head_dim // self.values)
+
+    def wave(self, shape: AttentionShape, card: Card) -> int:
+        """Pieces of work that run at once."""
+        return max(1, card.multiprocessors * self.resident // self.lanes(shape))
+
+
+def padded_dim(shape: AttentionShape) -> int:
+    return max(16, 1 << (shape.head_dim - 1).bit_length())
+
+
+def decode_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card, query_len: int) -> Tiling:
+    dim = padded_dim(shape)
+    if dtype == torch.float32:
+        return _float32_tiling(dim)
+    rows = min(max(16, 1 << (query_len * shape.group - 1).bit_length()), 64 if dim <= 256 else 32)
+    if not card.roomy:
+        return Tiling(min(rows, 32), min(64, 8192 // dim), dim, 4, 3, 1)
+    return Tiling(rows, min(64, 8192 // dim), dim, 4, 3, 2)
+
+
+def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card) -> Tiling:
+    dim = padded_dim(shape)
+    if dtype == torch.float32:
+        return _float32_tiling(dim)
+    if not card.roomy:
+        return Tiling(64 if dim <= 256 else 32, min(64, 8192 // dim), min(dim, 256), 4, 2, 1)
+    if dim <= 256:
+        return Tiling(128, 64, dim, 8, 2 if dim == 256 else 3, 1)
+    return Tiling(128, 32, 256, 8, 2, 1)
+
+
+def _float32_tiling(dim: int) -> Tiling:
+    """Without matrix units each product is unrolled, so small tiles keep compiling short."""
+    return Tiling(16, 16, min(dim, 128), 4, 1, 2)
+
+
+def triton_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> int:
+    """The partial results of split keys and a step's lists of work, on whichever card needs most."""
+    partials = 0
+    for card in (Card(), Card(capability=(8, 6))):
+        for tiling in (decode_tiling(shape, dtype, card, limits.max_query), prefill_tiling(shape, dtype, card)):
+            slots = MAX_WAVES * tiling.wave(shape, card)
+            partials = max(partials, slots * shape.kv_heads * tiling.rows * (shape.head_dim + 1) * 4)
+    tokens = max(limits.max_tokens, limits.max_seqs * limits.max_query)
+    tiles = tokens * shape.group // 16 + limits.max_seqs + 4 * MAX_WAVES * MAX_MULTIPROCESSORS
+    return partials + tiles * 48 + tokens * 8

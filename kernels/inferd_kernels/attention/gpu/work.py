@@ -1,0 +1,174 @@
+"""Cuts a step into the pieces that the Triton attention runs: on the host for prefill, on the GPU for decode.
+
+A sequence's queries are packed as rows, `token * group + head within the group`, so that the heads that share a KV
+head read it once. A tile is a run of rows; a piece is a tile with a range of keys. A tile with far more than its share
+of the step's keys becomes several pieces, whose partial results go to numbered slots and are then merged.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from inferd_kernels.attention.gpu.blocks import Span
+from inferd_kernels.attention.gpu.tiling import MAX_WAVES, WAVE_PAGES, Tiling
+from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape
+
+# A piece: first row, rows, table row, position less token index, first key, end key, slot or -1, and padding.
+PIECE_FIELDS = tl.constexpr(8)
+# A merge: first row, rows, first slot, slots. Unused pieces and merges have no rows.
+MERGE_FIELDS = tl.constexpr(4)
+
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_WAVE_PAGES = tl.constexpr(WAVE_PAGES)
+
+
+@dataclass(frozen=True)
+class Work:
+    tiling: Tiling
+    pieces: Tensor
+    merges: Tensor
+    slots: int
+    tile_rows: int
+    """The most rows in any tile."""
+    gaps: bool
+    """Whether any page may be missing."""
+
+
+def upload(numbers: np.ndarray, device: torch.device) -> Tensor:
+    """Copies through a pinned buffer of its own, which torch reuses only after the copy has run."""
+    host = torch.from_numpy(numbers.astype(np.int32))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+def prefill_work(
+    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, min_pages: int = 8
+) -> Work:
+    """No tile is split into pieces under `min_pages`, since writing and merging their results would cost more."""
+    tiles = []
+    for span in spans:
+        shift, end_row = span.start - span.first_token, (span.first_token + span.length) * shape.group
+        for first_row in range(span.first_token * shape.group, end_row, tiling.rows):
+            rows = min(tiling.rows, end_row - first_row)
+            first_key = shape.first_visible(first_row // shape.group + shift)
+            end_key = (first_row + rows - 1) // shape.group + shift + 1
+            pages = (end_key - 1) // PAGE_TOKENS - first_key // PAGE_TOKENS + 1
+            tiles.append((pages, first_row, rows, span.row, shift, first_key, end_key))
+    total = sum(tile[0] for tile in tiles)
+    target = wave * min(MAX_WAVES, max(1, total // (wave * WAVE_PAGES)))
+
+    pieces, merges, slots = [], [], 0
+    for pages, first_row, rows, row, shift, first_key, end_key in tiles:
+        splits = min(pages * target // total, pages // min_pages)
+        if splits < 2:
+            pieces.append((first_row, rows, row, shift, first_key, end_key, -1, 0))
+            continue
+        edges = [(first_key // PAGE_TOKENS + pages * i // splits) * PAGE_TOKENS for i in range(splits + 1)]
+        for i in range(splits):
+            pieces.append(
+                (first_row, rows, row, shift, max(first_key, edges[i]), min(end_key, edges[i + 1]), slots + i, 0)
+            )
+        merges.append((first_row, rows, slots, splits))
+        slots += splits
+    pieces.sort(key=lambda piece: piece[4] - piece[5])  # The longest start first, so that the last wave is short.
+    on_device = upload(np.concatenate((np.ravel(pieces), np.ravel(merges))), device)
+    size = len(pieces) * PIECE_FIELDS.value
+    lists = on_device[:size].view(-1, PIECE_FIELDS.value), on_device[size:].view(len(merges), MERGE_FIELDS.value)
+    return Work(tiling, *lists, slots, tiling.rows, gaps=False)
+
+
+@triton.jit
+def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(chosen, values, 0))
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "query_len", "first_key", "key_limit", "wave", "waves", "merges", "tile_rows"],
+    do_not_specialize_on_alignment=["rows_ptr", "starts_ptr"],
+)
+def _decode_work_kernel(
+    rows_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
+    merges_ptr: tl.tensor,
+    sequences: int,
+    query_len: int,
+    first_key: int,
+    key_limit: int,
+    wave: int,
+    waves: int,
+    merges: int,
+    tile_rows: int,
+    GROUP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Every program works out the whole step, and writes the piece and the merge that have its number."""
+    number = tl.program_id(0)
+    tiles_each = tl.cdiv(query_len * GROUP, tile_rows)
+    tile = tl.arange(0, TILES)
+    sequence, row_offset = tile // tiles_each, tile % tiles_each * tile_rows
+    real = sequence < sequences
+    start = tl.load(starts_ptr + sequence, real, 0)
+    table_row = tl.load(rows_ptr + sequence, real, 0)
+    first_row = sequence * query_len * GROUP + row_offset
+    rows = tl.minimum(tile_rows, query_len * GROUP - row_offset)
+    begin = tl.maximum(start - WINDOW + 1 if WINDOW > 0 else tl.zeros_like(start), first_key)
+    end = tl.minimum(start + query_len, key_limit)
+    pages = tl.where(real, tl.maximum(1, tl.cdiv(end, _PAGE) - begin // _PAGE), 0)
+
+    total = tl.sum(pages)
+    target = wave * tl.minimum(waves, tl.maximum(1, total // (wave * _WAVE_PAGES)))
+    splits = tl.minimum(tl.maximum(1, pages * target // total), pages)
+    first_piece = tl.cumsum(splits, 0) - splits
+    slots = tl.where(splits > 1, splits, 0)
+    first_slot = tl.cumsum(slots, 0) - slots
+
+    mine = (first_piece <= number) & (number < first_piece + splits)
+    split, divisor = number - first_piece, tl.maximum(1, splits)
+    piece = pieces_ptr + number * PIECE_FIELDS
+    tl.store(piece, _pick(first_row, mine))
+    tl.store(piece + 1, _pick(rows, mine))
+    tl.store(piece + 2, _pick(table_row, mine))
+    tl.store(piece + 3, _pick(start - sequence * query_len, mine))
+    tl.store(piece + 4, _pick(tl.maximum(begin, (begin // _PAGE + pages * split // divisor) * _PAGE), mine))
+    tl.store(piece + 5, _pick(tl.minimum(end, (begin // _PAGE + pages * (split + 1) // divisor) * _PAGE), mine))
+    tl.store(piece + 6, _pick(tl.where(splits > 1, first_slot + split, -1), mine))
+    if number < merges:
+        mine = (splits > 1) & (tl.cumsum((splits > 1).to(tl.int32), 0) == number + 1)
+        merge = merges_ptr + number * MERGE_FIELDS
+        tl.store(merge, _pick(first_row, mine))
+        tl.store(merge + 1, _pick(rows, mine))
+        tl.store(merge + 2, _pick(first_slot, mine))
+        tl.store(merge + 3, _pick(splits, mine))
+
+
+def decode_work(
+    shape: AttentionShape,
+    limits: AttentionLimits,
+    tiling: Tiling,
+    wave: int,
+    table: Tensor,
+    rows: Tensor,
+    starts: Tensor,
+    query_len: int,
+    first_key: int,
+) -> Work:
+    """The sizes of the lists depend on the number of sequences alone, so a graph serves any lengths."""
+    sequences = rows.shape[0]
+    tiles_each = triton.cdiv(query_len * shape.group, tiling.rows)
+    tiles = sequences * tiles_each
+    # A few tiles divide one wave evenly enough, and unused pieces cost a short context time.
+    waves = min(MAX_WAVES, triton.cdiv(MAX_WAVES * tiles, wave))
+    slots = waves * wave
+    pieces = table.new_empty((slots + tiles - 1, PIECE_FIELDS.value))
+    merges = table.new_empty((min(tiles, slots // 2), MERGE_FIELDS.value))
+    _decode_work_kernel[(pieces.shape[0],)](
+        rows, starts, pieces, merges, sequences, query_len, first_key, table.shape[1] * PAGE_TOKENS,
+        wave, waves, merges.shape[0], tiling.rows,
+        shape.group, shape.window, triton.next_power_of_2(max(128, max(sequences, limits.max_seqs) * tiles_each)),
+    )  # fmt: skip
+    return Work(tiling, pieces, merges, slots, min(tiling.rows, query_len * shape.group), gaps=True)

@@ -1,0 +1,158 @@
+"""Every GPU back end against float64, at the models' real shapes."""
+
+import sys
+
+import pytest
+import torch
+
+from inferd_kernels.attention import AttentionLimits, AttentionShape, PagedAttention
+from inferd_kernels.attention.gpu.tiling import Card
+from tests.support.attention import FP8, Sequences
+
+pytestmark = pytest.mark.gpu
+
+BF16 = torch.bfloat16
+QWEN3_5 = AttentionShape(24, 4, 256, 1 / 16)
+SHAPES = {
+    "qwen3_5": QWEN3_5,
+    "qwen3": AttentionShape(64, 8, 128, 128**-0.5),
+    "gemma_sliding": AttentionShape(32, 16, 256, 1.0, window=1024),
+    "gemma_global": AttentionShape(32, 4, 512, 1.0),
+}
+every_model = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+
+
+def check_prefill(shape, backend, starts, lengths, dtype=BF16, **options):
+    ends = [start + length for start, length in zip(starts, lengths, strict=True)]
+    sequences = Sequences(shape, ends, dtype, "cuda", **options)
+    attention = sequences.attention(backend)
+    if backend == "flashinfer" and "no FlashInfer" in attention.description:
+        pytest.skip(attention.description)
+    sequences.check_prefill(attention, starts, lengths, gated=not shape.window)
+    return attention
+
+
+def check_decode(shape, starts, query_len, dtype=BF16, **options):
+    sequences = Sequences(shape, [start + query_len for start in starts], dtype, "cuda", **options)
+    sequences.check_decode(sequences.attention("triton"), starts, query_len)
+
+
+@every_model
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_prefill_of_unequal_sequences(shape, backend):
+    check_prefill(shape, backend, [0, 1500, 64, 2001], [777, 1100, 1, 130])
+
+
+@every_model
+def test_prefill_of_a_few_tokens_after_a_long_hit(shape):
+    check_prefill(shape, "triton", [16320], [64])
+
+
+@pytest.mark.parametrize(("name", "page_dtype"), [("qwen3_5", None), ("qwen3", FP8)])
+def test_long_chunks_go_through_cudnn(name, page_dtype):
+    attention = check_prefill(SHAPES[name], "auto", [0, 12000], [9, 1500], page_dtype=page_dtype, max_tokens=1509)
+    assert "cuDNN" in attention.description
+
+
+@every_model
+@pytest.mark.parametrize("query_len", [1, 4])
+def test_decode_of_unequal_sequences(shape, query_len):
+    check_decode(shape, [0, 62, 63, 64, 20000, 1300], query_len)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        (AttentionShape(4, 2, 16, 0.25, window=100), torch.float32),
+        (AttentionShape(9, 3, 80, 0.1), torch.float32),
+        (AttentionShape(9, 3, 64, 0.125), torch.float16),
+    ],
+)
+def test_small_heads_and_other_types(shape, dtype):
+    check_prefill(shape, "auto", [0, 3000], [300, 20], dtype, max_tokens=320)
+    check_decode(shape, [5, 3000], 8, dtype)
+
+
+@pytest.mark.parametrize("capability", [None, (8, 6)], ids=["this_card", "as_sm_86"])
+def test_fp8_pages(capability, monkeypatch):
+    if capability:
+        monkeypatch.setattr(Card, "of", lambda device: Card(82, capability))
+    attention = check_prefill(SHAPES["gemma_sliding"], "auto", [0, 3000], [300, 200], page_dtype=FP8)
+    assert "no FlashInfer (the pages are float8_e4m3fn)" in attention.description
+    check_decode(SHAPES["gemma_global"], [5, 3000], 1, page_dtype=FP8)
+
+
+def test_a_missing_flashinfer_is_named_and_triton_serves(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    attention = check_prefill(QWEN3_5, "auto", [0], [900], max_tokens=900)
+    assert "no FlashInfer (ModuleNotFoundError" in attention.description
+
+
+def test_a_graph_follows_lengths_and_gaps_that_change_between_replays():
+    sequences = Sequences(QWEN3_5, [9000, 9000, 9000], BF16, "cuda")
+    for sequence in range(3):
+        sequences.poison(sequence, 0, 1)
+    attention = sequences.attention("triton")
+    rows, starts = sequences.integers([0, 0, 0]), sequences.integers([0, 0, 0])
+    q, gate = sequences.queries(3 * 4)
+    attention.decode(rows, starts, 4, first_key=1).attend(1, q, gate)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attention.decode(rows, starts, 4, first_key=1).attend(1, q, gate)
+    rows.copy_(sequences.integers([1, 2, 3]))
+    for positions in ([0, 1, 61], [8996, 8996, 8996], [8000, 3, 700]):
+        starts.copy_(sequences.integers(positions))
+        graph.replay()
+        sequences.check(out, positions, [4] * 3, q, gate)
+        sequences.drop_blocks(0, 2, 90)
+
+
+def test_flashinfer_keeps_a_steps_plan_while_the_gpu_is_behind():
+    sequences = Sequences(QWEN3_5, [3000, 3000], BF16, "cuda")
+    attention = sequences.attention("flashinfer")
+    steps = [([0, 1000], [900, 2000]), ([2000, 0], [1000, 300])]
+    inputs = [sequences.queries(sum(lengths)) for _, lengths in steps]
+    planned = [sequences.prefill(attention, *step) for step in steps]
+    torch.cuda._sleep(500_000_000)
+    outs = [step.attend(1, *tensors) for step, tensors in zip(planned, inputs, strict=True)]
+    for out, step, tensors in zip(outs, steps, inputs, strict=True):
+        sequences.check(out, *step, *tensors)
+
+
+def test_pages_past_4_gib():
+    first_page = (4 << 30) // (2 * 4 * 64 * 256 * 2) + 1
+    sequences = Sequences(QWEN3_5, [2100], BF16, "cuda", first_page=first_page, max_tokens=1100)
+    sequences.poison(0, 2099, 2100)
+    sequences.present[0][2099] = True
+    k, v = sequences.tokens[0][2099:].unbind(1)
+    no_turn = torch.tensor([[[1.0] * 8, [0.0] * 8]], device="cuda")
+    sequences.prefill(sequences.attention("triton"), [2099], [1]).write(1, None, k, v, no_turn)
+    for backend in ("triton", "flashinfer", "auto"):
+        sequences.check_prefill(sequences.attention(backend), [1000], [1100])
+    sequences.check_decode(sequences.attention("triton"), [2099], 1)
+    del sequences, k, v
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "start", "length"),
+    [(AttentionShape(32, 2, 256, 1 / 16), 512, 2044, 4), (QWEN3_5, 1, 12288, 1024)],
+)
+def test_the_largest_steps_stay_within_the_computed_scratch(shape, count, start, length):
+    sequences = Sequences(shape, [start + length] * count, BF16, "cuda")
+    sequences.limits = limits = AttentionLimits(count, count * length, start + length, 4)
+    q, gate = sequences.queries(count * length)
+    q = q.contiguous()
+    rows, starts = sequences.integers(range(1, count + 1)), sequences.integers([start] * count)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    attention = sequences.attention("auto")
+    outs = [sequences.prefill(attention, [start] * count, [length] * count).attend(1, q, gate)]
+    if length <= limits.max_query:
+        outs.append(attention.decode(rows, starts, length).attend(1, q, gate))
+
+    used = torch.cuda.max_memory_allocated() - before - len(outs) * q.nbytes
+    assert used <= PagedAttention.scratch_bytes(shape, limits, BF16)
+    for out in outs:
+        sequences.check(out, [start] * count, [length] * count, q, gate)
