@@ -1,0 +1,31 @@
+"""The tiers below RAM. Each implements `kvd.core.tier.Tier`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from kvd.settings import Settings
+
+if TYPE_CHECKING:
+    from kvd.core.tier import Tier
+
+
+def open_tiers(settings: Settings, wake: Callable[[], None]) -> "list[Tier]":
+    """The configured tiers, fastest first. Their threads call `wake` when `poll` has something to do."""
+    # The imports wait until here, so that a tier's libraries are needed only by those who use it.
+    tiers: list[Tier] = []
+    try:
+        if settings.disks:
+            from kvd.tiers.disk.tier import open_disks
+
+            tiers.append(open_disks(settings, wake))
+        if settings.remote:
+            from kvd.tiers.remote.tier import RemoteTier
+
+            tiers.append(
+                RemoteTier(settings.remote, settings.remote_compression == "zstd", settings.remote_timeout_s, wake)
+            )
+    except BaseException:
+        for tier in tiers:
+            tier.close()
+        raise
+    return tiers

@@ -1,0 +1,1 @@
+"""The disk tier. docs/disk-format.md specifies its files."""

@@ -1,0 +1,203 @@
+"""The files in one drive's folder. Every call here may block, so after opening only worker threads make them."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kvd.errors import KvdError
+from kvd.tiers.stored import Damaged, window
+from shm.locks import FileLock
+
+FILE_BYTES = 256 << 30
+"""The data is one address range, cut into files of this size."""
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MAX_GROWTH_BYTES = 256 << 20
+_MAX_BUFFERS = 1024  # IOV_MAX
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class DriveFiles:
+    """Offsets, lengths and buffers of the data are whole pages, as direct I/O needs them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.direct = True
+        self.data_bytes = 0
+        """How much of the address range the file system has granted."""
+        self._index_bytes = 0
+        self._growing = threading.Lock()
+        self._descriptors: dict[str, int] = {}
+        self._lock = self._take_folder()
+        self._device = path.stat().st_dev
+        try:
+            self._index_bytes = os.fstat(self._open("kvd-index")).st_size
+            while self.data_bytes % FILE_BYTES == 0 and (path / _data_name(self.data_bytes)).exists():
+                size_bytes = min(os.fstat(self._open(_data_name(self.data_bytes))).st_size, FILE_BYTES)
+                self.data_bytes += size_bytes
+                if not size_bytes:
+                    break
+        except OSError:
+            self.close()
+            raise
+
+    def read_index(self, limit_bytes: int) -> bytes:
+        with open(self._descriptors["kvd-index"], "rb", closefd=False) as file:
+            return file.read(min(limit_bytes, self._index_bytes))
+
+    def shrink(self, data_bytes: int, index_bytes: int) -> None:
+        """Gives back whatever lies beyond these lengths."""
+        self.data_bytes = min(self.data_bytes, data_bytes)
+        self._index_bytes = min(self._index_bytes, index_bytes)
+        os.ftruncate(self._descriptors["kvd-index"], self._index_bytes)
+        for path in self.path.glob("kvd-data-[0-9][0-9][0-9][0-9]"):
+            keep_bytes = min(self.data_bytes - int(path.name[-4:]) * FILE_BYTES, FILE_BYTES)
+            if keep_bytes > 0 or path.name in self._descriptors:
+                os.ftruncate(self._descriptors[path.name], max(keep_bytes, 0))
+            else:
+                path.unlink()
+
+    def write_index(self, offset: int, data: bytes) -> None:
+        written = os.pwrite(self._descriptors["kvd-index"], data, offset)
+        self._index_bytes = max(self._index_bytes, offset + written)
+        if written < len(data):
+            raise _error(errno.ENOSPC)
+
+    def grow(self, needed_bytes: int, limit_bytes: int) -> None:
+        """Makes the data at least `needed_bytes` long. Writes into allocated space run side by side; others queue."""
+        if needed_bytes <= self.data_bytes:
+            return
+        with self._growing:
+            if needed_bytes > self.data_bytes:
+                ahead_bytes = min(self.data_bytes // 4, _MAX_GROWTH_BYTES) >> 20 << 20
+                try:
+                    self._allocate(min(needed_bytes + ahead_bytes, limit_bytes))
+                except OSError:
+                    self._allocate(needed_bytes)
+
+    def read(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if not self._transfer(os.preadv, offset, buffers):
+            raise Damaged("its file is cut short")
+
+    def write(self, offset: int, buffers: Sequence[memoryview]) -> None:
+        if not self._transfer(os.pwritev, offset, buffers):
+            raise _error(errno.ENOSPC)
+
+    def sync(self) -> None:
+        """Data first, so that no durable record names bytes that are not."""
+        for _, descriptor in sorted(self._descriptors.items()):
+            os.fdatasync(descriptor)
+        folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def intact(self) -> bool:
+        """False if a file was removed, replaced or cut. An open file outlives its name, so I/O would not tell."""
+        with self._growing:
+            sizes = {"kvd-index": self._index_bytes}
+            for start in range(0, self.data_bytes, FILE_BYTES):
+                sizes[_data_name(start)] = min(self.data_bytes - start, FILE_BYTES)
+            for name, descriptor in self._descriptors.items():
+                try:
+                    found = os.stat(self.path / name)
+                except (FileNotFoundError, NotADirectoryError):
+                    return False
+                if not os.path.samestat(found, os.fstat(descriptor)) or found.st_size < sizes.get(name, 0):
+                    return False
+            return True
+
+    def start_anew(self) -> None:
+        with self._growing:
+            # Where a drive was mounted, its folder would now fill the file system below.
+            if next(path for path in (self.path, *self.path.parents) if path.exists()).stat().st_dev != self._device:
+                raise _error(errno.ENODEV)
+            if not self._lock.in_place:
+                lock = self._take_folder()
+                self._lock.close()
+                self._lock = lock
+            for name in self._descriptors:
+                self._open(name)
+            self.shrink(0, 0)
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+        self._lock.close()
+
+    def _take_folder(self) -> FileLock:
+        self.path.mkdir(mode=0o750, parents=True, exist_ok=True)
+        try:
+            return FileLock(self.path / "kvd-lock")
+        except BlockingIOError:
+            raise KvdError(f"another kvd is using the disk folder {self.path}; give each its own") from None
+
+    def _open(self, name: str) -> int:
+        descriptor = os.open(self.path / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        if name != "kvd-index" and self.direct:
+            self.direct = set_direct(descriptor, True)
+        if (known := self._descriptors.setdefault(name, descriptor)) != descriptor:
+            # Other threads may be using the number, so it must never come to mean an unrelated file.
+            os.dup2(descriptor, known, inheritable=False)
+            os.close(descriptor)
+        return known
+
+    def _allocate(self, size_bytes: int) -> None:
+        while self.data_bytes < size_bytes:
+            name, start = _data_name(self.data_bytes), self.data_bytes % FILE_BYTES
+            descriptor = self._descriptors[name] if name in self._descriptors else self._open(name)
+            length = min(size_bytes - self.data_bytes, FILE_BYTES - start)
+            if os.fstat(descriptor).st_size < start:
+                raise _error(errno.ESTALE)  # Growing would hide the cut from `intact`.
+            # Not posix_fallocate: where the file system cannot allocate, that writes every block instead.
+            if _libc.fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(length)):
+                code = ctypes.get_errno()
+                os.ftruncate(descriptor, start + length if code == errno.EOPNOTSUPP else start)
+                if code != errno.EOPNOTSUPP:
+                    raise _error(code)
+            self.data_bytes += length
+
+    def _transfer(self, call: Callable[..., int], offset: int, buffers: Sequence[memoryview]) -> bool:
+        total, done = sum(map(len, buffers)), 0
+        while done < total:
+            descriptor, start = self._descriptors[_data_name(offset + done)], (offset + done) % FILE_BYTES
+            pieces = window(buffers, done, done + FILE_BYTES - start)[:_MAX_BUFFERS]
+            try:
+                moved = call(descriptor, pieces, start)
+            except OSError as error:
+                # Some file systems accept O_DIRECT and then refuse the transfer, or want larger blocks.
+                if error.errno != errno.EINVAL:
+                    raise
+                self.direct = False
+                set_direct(descriptor, False)
+                moved = call(descriptor, pieces, start)
+            if not self.direct:
+                # The pool has these bytes already. This also starts their write-out.
+                os.posix_fadvise(descriptor, start, moved, os.POSIX_FADV_DONTNEED)
+            if moved < sum(map(len, pieces)):
+                return False
+            done += moved
+        return True
+
+
+def set_direct(descriptor: int, direct: bool) -> bool:
+    """Turns direct I/O on or off. False if the file system refuses."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags)
+    except OSError:
+        return False
+    return True
+
+
+def _data_name(offset: int) -> str:
+    return f"kvd-data-{offset // FILE_BYTES:04d}"
+
+
+def _error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))

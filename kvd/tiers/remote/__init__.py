@@ -1,0 +1,1 @@
+"""The remote tier. docs/remote.md specifies its keys and values."""
