@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 from triton import next_power_of_2
+from triton.runtime import driver
 
 from inferd_kernels.matmul.layout import FP8_GROUP, Layout, Tiling
 
@@ -28,7 +29,9 @@ def tile_words(layout: Layout, dense_words: int) -> int:
 
 @cache
 def _shared_memory_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 99 << 10
+    if device.type != "cuda":
+        return 99 << 10  # An RTX 3090's, for Triton's interpreter.
+    return driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
 
 
 def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
