@@ -1,8 +1,118 @@
 """`inferd bench`."""
 
+import json
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
 import click
+import msgspec
+
+from inferd.bench.errors import BenchError
+from inferd.flags import COUNT, TOKENS, Command, F, Parsed, engine_config, serving_flags
+from kvd.errors import KvdError
+
+_json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_LENGTHS = Parsed("list", lambda text: [TOKENS.convert(part.strip(), None, None) for part in text.split(",")])
+
+
+def _count_flag(name: str, default: int, help: str, kind: click.ParamType = COUNT) -> Callable[[F], F]:
+    return click.option(name, type=kind, default=default, show_default=True, metavar="N", help=help)
+
+
+def _endpoint_flags(command: F) -> F:
+    command = click.option("--api-key", envvar="INFERD_API_KEY", metavar="KEY")(command)
+    command = click.option("--model", metavar="NAME", help="[default: the first that the server lists]")(command)
+    return click.option("--url", default="http://127.0.0.1:8000", show_default=True, help="The server.")(command)
 
 
 @click.group()
 def bench() -> None:
     """Measure throughput, first-token time by tier, or a multi-turn load."""
+
+
+@bench.command(cls=Command)
+@_count_flag("--num-prompts", 64, "Random prompts, all sent at once.")
+@_count_flag("--input-len", 1024, "Tokens in each prompt.", TOKENS)
+@_count_flag("--output-len", 128, "Tokens in each reply.", TOKENS)
+@_json_flag
+@serving_flags
+def throughput(num_prompts: int, input_len: int, output_len: int, as_json: bool, **flags: Any) -> None:
+    """Start an engine with the serving flags, and measure its tokens a second."""
+    config = msgspec.structs.replace(engine_config(flags), tokenizer=None)
+    from inferd.bench.throughput import start_and_measure
+
+    _report(start_and_measure(config, num_prompts, input_len, output_len), as_json)
+
+
+@bench.command("first-token", cls=Command)
+@_endpoint_flags
+@click.option("--lengths", type=_LENGTHS, default="512,2000", show_default=True, help="Prompt lengths in tokens.")
+@_count_flag("--repeats", 3, "Prompts of each length.")
+@_count_flag("--vocab-size", 256, "Prompts are random token ids below this.")
+@click.option(
+    "--kvd",
+    type=Path,
+    metavar="DIR",
+    help="Also time this daemon's disk or remote tier. Evicts the model from its RAM.",
+)
+@_json_flag
+def first_token(
+    lengths: list[int], repeats: int, vocab_size: int, kvd: Path | None, as_json: bool, **server: Any
+) -> None:
+    """Time a running inferd's first token: recomputed, and from each tier. Empties its GPU cache."""
+    from inferd.bench.first_token import measure
+
+    _report(_against(server, lambda endpoint: measure(endpoint, lengths, repeats, vocab_size, kvd)), as_json)
+
+
+@bench.command("multi-turn", cls=Command)
+@_endpoint_flags
+@_count_flag("--chats", 16, "Chats, which take turns.")
+@_count_flag("--turns", 4, "Requests in each chat.")
+@_count_flag("--concurrency", 4, "Requests in flight.")
+@_count_flag("--first-len", 1024, "Tokens in a chat's first message.", TOKENS)
+@_count_flag("--turn-len", 64, "Tokens in each later one.", TOKENS)
+@_count_flag("--output-len", 32, "Tokens in each reply.", TOKENS)
+@click.option("--vocab-size", type=COUNT, metavar="N", help="Send token ids below N in place of words.")
+@click.option("--seed", type=int, help="Repeat the same chats.  [default: new ones]")
+@_json_flag
+def multi_turn(url: str, model: str | None, api_key: str | None, as_json: bool, **workload: Any) -> None:
+    """Run many growing chats against any OpenAI-compatible server."""
+    from inferd.bench.multi_turn import Workload, measure
+
+    server = {"url": url, "model": model, "api_key": api_key}
+    _report(_against(server, lambda endpoint: measure(endpoint, Workload(**workload))), as_json)
+
+
+async def _against(server: dict[str, Any], measure: Callable[[Any], Awaitable[Any]]) -> Any:
+    from inferd.bench.client import Endpoint
+
+    async with Endpoint(**server) as endpoint:
+        return await measure(endpoint)
+
+
+def _report(measurement: Coroutine[Any, Any, Any], as_json: bool) -> None:
+    """Prints one result as a column of named figures, and a list of them as a table."""
+    import uvloop
+
+    try:
+        result = msgspec.to_builtins(uvloop.run(measurement))
+    except (BenchError, KvdError) as error:
+        raise click.ClickException(str(error)) from None
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+        return
+    rows = [[*result[0]], *(row.values() for row in result)] if isinstance(result, list) else [*result.items()]
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *others in cells:
+        click.echo("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]))
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key!r}"[1:-1] + f" {_cell(count)}" for key, count in value.items()) or "-"
+    if isinstance(value, int | float):
+        return f"{value:,.2f}" if isinstance(value, float) else f"{value:,}"
+    return "-" if value is None else str(value)

@@ -1,0 +1,5 @@
+"""Errors of `inferd bench`, shown as one message."""
+
+
+class BenchError(Exception):
+    """A measurement could not be made."""
