@@ -55,7 +55,7 @@ def recurrence(shape, weights, projection, positions):
         state = state + k[t, :, :, None] * (beta[t, :, None] * error)[:, None]
         outputs.append((state * q[t, :, :, None]).sum(1))
         if t + 1 in positions:
-            states[t + 1] = (window[t + 1 : t + shape.conv_width], state)
+            states[t + 1] = (window[t + 1 : t + shape.conv_width], state.float())
     out = torch.stack(outputs) / shape.key_dim**0.5
     out = out / (out.square().mean(-1, keepdim=True) + weights.eps).sqrt() * weights.norm
     return out.flatten(1) * torch.nn.functional.silu(z), states

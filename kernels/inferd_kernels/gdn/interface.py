@@ -22,8 +22,32 @@ class GdnShape:
     conv_width: int
 
     @property
+    def key_channels(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_channels(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
     def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+        """Of the convolution: q, then k, then v."""
+        return 2 * self.key_channels + self.value_channels
+
+    @property
+    def group(self) -> int:
+        """How many value heads share a key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def tile_dim(self) -> int:
+        """A power of two that holds any head, and that tensor cores accept."""
+        return 1 << (max(self.key_dim, self.value_dim, 16) - 1).bit_length()
+
+    @property
+    def tile_taps(self) -> int:
+        """A power of two that holds the convolution's taps."""
+        return 1 << (self.conv_width - 1).bit_length()
 
 
 @dataclass(frozen=True)
@@ -46,6 +70,12 @@ class GdnSequence:
     source: int  # the slot that holds the state at `start`; 0 stands for zeros
     target: int  # the slot that receives the state after the last token
     snapshots: Mapping[int, int] = field(default_factory=dict)  # position -> the slot that receives the state there
+
+    @property
+    def saves(self) -> list[tuple[int, int]]:
+        """(tokens of this step, slot) for each state to be written, in order, the target last."""
+        snapshots = sorted((position - self.start, slot) for position, slot in self.snapshots.items())
+        return [*snapshots, (self.length, self.target)]
 
 
 class GdnStep(ABC):

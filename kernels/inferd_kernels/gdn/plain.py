@@ -17,11 +17,10 @@ def _rule_inputs(shape: GdnShape, window: Tensor, b: Tensor, a: Tensor, weights:
     for tap in range(1, shape.conv_width):
         mixed += window[..., tap : tap + tokens, :] * taps[tap]
     mixed = functional.silu(mixed)
-    key_channels = 2 * shape.key_heads * shape.key_dim
-    qk = mixed[..., :key_channels].unflatten(-1, (2 * shape.key_heads, shape.key_dim))
+    qk = mixed[..., : 2 * shape.key_channels].unflatten(-1, (2 * shape.key_heads, shape.key_dim))
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
-    q, k = qk.repeat_interleave(shape.value_heads // shape.key_heads, dim=-2).chunk(2, dim=-2)
-    v = mixed[..., key_channels:].unflatten(-1, (shape.value_heads, shape.value_dim))
+    q, k = qk.repeat_interleave(shape.group, dim=-2).chunk(2, dim=-2)
+    v = mixed[..., 2 * shape.key_channels :].unflatten(-1, (shape.value_heads, shape.value_dim))
     log_decay = -weights.a_log.exp() * functional.softplus(a.float() + weights.dt_bias)
     return [q * shape.key_dim**-0.5, k, v, b.float().sigmoid(), log_decay]
 
@@ -76,9 +75,9 @@ class PlainPrefill(GdnStep):
             inputs = _rule_inputs(self._shape, window, b[rows], a[rows], weights)
             out, states = _chunked_rule(state, inputs, sequence.start % CHUNK_TOKENS)
             outputs.append(out)
-            for position, slot in [*sequence.snapshots.items(), (sequence.start + sequence.length, sequence.target)]:
-                conv[slot] = window[position - sequence.start :][: len(history)]
-                recurrent[slot] = states[(position - 1) // CHUNK_TOKENS - sequence.start // CHUNK_TOKENS]
+            for count, slot in sequence.saves:
+                conv[slot] = window[count : count + len(history)]
+                recurrent[slot] = states[(sequence.start % CHUNK_TOKENS + count - 1) // CHUNK_TOKENS]
         return _gated_norm(torch.cat(outputs), z, weights)
 
 

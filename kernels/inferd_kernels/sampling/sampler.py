@@ -1,25 +1,37 @@
 """The entry point: keeps each row's token history and picks the implementation for the device."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from inferd_kernels.sampling.plain import PlainSampler
-from inferd_kernels.sampling.settings import IN_PROMPT, MAX_COUNT, RowSettings
+from inferd_kernels.sampling.settings import IN_PROMPT, MAX_COUNT, TILE_TOKENS, RowSettings
+
+if TYPE_CHECKING:
+    from inferd_kernels.sampling.fused import FusedSampler
 
 
 class Sampler:
-    """Draws tokens for rows that each have their own settings. A row that was never set is greedy."""
+    """Draws tokens for rows that each have their own settings. A row that was never set is greedy.
 
-    def __init__(self, rows: int, vocab_size: int, device: torch.device | str) -> None:
+    `interpret` runs the kernels on CPU tensors, for tests.
+    """
+
+    def __init__(self, rows: int, vocab_size: int, device: torch.device | str, *, interpret: bool = False) -> None:
         self._history = torch.zeros(rows, vocab_size, dtype=torch.int16, device=device)
-        self._backend = PlainSampler(self._history)
+        self._backend: PlainSampler | FusedSampler = PlainSampler(self._history)
+        if self._history.is_cuda or interpret:
+            from inferd_kernels.sampling import fused
+
+            self._backend = fused.FusedSampler(self._history)
 
     @staticmethod
     def memory_bytes(rows: int, vocab_size: int, max_logit_rows: int) -> int:
-        return vocab_size * (2 * rows + 5 * max_logit_rows)
+        """A bound on the rows' histories and settings, plus the float32 scores and their summaries in one call."""
+        return rows * (2 * vocab_size + 4096) + max_logit_rows * (vocab_size + TILE_TOKENS) * 33 // 8
 
     def set_row(self, row: int, settings: RowSettings, prompt: Sequence[int], output: Sequence[int]) -> None:
         """Give a row to a request that has produced `output` so far. Ordered on the current stream."""

@@ -1,5 +1,6 @@
 """One request's sampling settings, and the constants on which both implementations agree."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,9 @@ SCORE_LIMIT = 1e30
 # A row's history holds, for each token, how often the output has it, or IN_PROMPT if only the prompt does.
 IN_PROMPT = -1
 MAX_COUNT = 2**15 - 1
+# The kernels score a tile in each program, and keep a summary of each group so that filters can skip most of them.
+TILE_TOKENS = 2048
+GROUP_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,13 @@ class RowSettings:
 
     def check(self, vocab_size: int) -> None:
         """Raise ValueError for settings that no kernel may see."""
+        for name in ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"):
+            if not math.isfinite(getattr(self, name)):
+                raise ValueError(f"{name} must be finite, not {getattr(self, name)}")
+        if self.min_p > 1:
+            raise ValueError(f"min_p must be at most 1, not {self.min_p}")
+        if self.repetition_penalty <= 0:
+            raise ValueError(f"repetition_penalty must be positive, not {self.repetition_penalty}")
         for name, tokens, limit in (
             ("logit_bias", self.logit_bias, MAX_BIASES),
             ("banned_tokens", self.banned_tokens, MAX_BANNED_TOKENS),
