@@ -43,7 +43,8 @@ class SimulatedDevice:
         self.queue = deque()
 
     def launch(self, batch):
-        self.queue.append((batch.step, [prefix_hashes(entry.seq.tokens) for entry in batch.entries]))
+        prompts = batch.entries if isinstance(batch.step, Prefill) else []
+        self.queue.append((batch.step, [prefix_hashes(entry.seq.tokens) for entry in prompts]))
 
     def run_one(self):
         step, hashes = self.queue.popleft()

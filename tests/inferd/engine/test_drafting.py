@@ -77,7 +77,7 @@ def test_a_reply_ends_exactly_in_the_middle_of_an_accepted_run(device):
     expected = tiny.greedy("qwen3_5", prompt, 18)
     logprobs = tiny.logits("qwen3_5", prompt + expected).log_softmax(-1)[109:-1].max(-1).values
     with running("qwen3_5", device=device, num_speculative_tokens=3, max_model_len=128) as driver:
-        force_drafts(driver, lambda row: prompt + expected, lambda length: 3)
+        force_drafts(driver, lambda row: prompt + tiny.greedy("qwen3_5", prompt, 21), lambda length: 3)
         for count in [2, 3, 4, 5, 6, 18]:  # The last ends at the context limit.
             reply = driver.generate(prompt, count, logprobs=0)
             assert (reply.tokens, reply.finish) == (expected[:count], "length")
