@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kvd.cli import bench, manage, reports, run
+from kvd.cli import bench, manage, replay, reports, run
 from kvd.cli.output import printable
 from kvd.errors import KvdError
 from shm.errors import PoolError
@@ -22,7 +22,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*run.COMMANDS, *reports.COMMANDS, *manage.COMMANDS, bench.bench],
+    commands=[*run.COMMANDS, *reports.COMMANDS, *manage.COMMANDS, bench.bench, replay.replay],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="kvd-inferd", prog_name="kvd")
