@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from inferd.errors import StartupError
 from inferd.models.batch import Batch
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import AttentionGroup, CacheGroup
@@ -35,7 +36,10 @@ class LlamaConfig(FamilyConfig, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        return Rope.parse(self.rope_scaling or self.rope_parameters or {}, rope_theta=self.rope_theta)
+        rope = Rope.parse(self.rope_scaling or self.rope_parameters or {}, rope_theta=self.rope_theta)
+        if rope.partial_rotary_factor != 1:
+            raise StartupError("config.json has a partial_rotary_factor, which is not supported for this family")
+        return rope
 
     @property
     def attention(self) -> AttentionGroup:

@@ -126,6 +126,8 @@ class ModelSource:
             )
             builder = Builder(self._scheme, shard, self.spec.dtype, tensors, stack.enter_context(progress).update)
             model = self._config.build(builder, self._prefix, self._drafts)
+            if isinstance(tensors, Checkpoint):
+                tensors.refuse_leftovers()
             model.weights_digest = tensors.digest()
         if device.type == "cuda":
             torch.cuda.empty_cache()

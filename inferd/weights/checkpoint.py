@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -21,7 +22,9 @@ from inferd.weights.tensors import Stored, canonical
 # One reader reaches neither a fast disk's speed nor the page cache's.
 READ_THREADS = 8
 PIECE_BYTES = 8 << 20
+MAX_EXPERTS = 4096
 _CONVERTIBLE = {torch.float32, torch.float16, torch.bfloat16}
+_NUMBERED_MODULE = re.compile(r"model\.layers\.\d+\.((mlp\.)?experts\.\d+\.)?")
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -31,6 +34,7 @@ class Checkpoint:
     def __init__(self, paths: Sequence[Path], device: torch.device, shard: Shard) -> None:
         self.device = device
         self._shard = shard
+        self._used: set[str] = set()
         with ExitStack() as stack:
             self._files = []
             self._entries: dict[str, Entry] = {}
@@ -58,15 +62,10 @@ class Checkpoint:
     def has_module(self, name: str) -> bool:
         return any(key.startswith(f"{name}.") for key in self._entries)
 
-    def _find(self, stored: Stored) -> list[Entry]:
-        """The entry of the tensor, or of each of its experts."""
-        names = [stored.name.format(expert) for expert in range(stored.experts)] or [stored.name]
-        if stored.experts and canonical(stored.name.format(stored.experts)) in self._entries:
-            raise StartupError(f"the checkpoint has more than config.json's {stored.experts} experts in {stored.name}")
-        return [self._entry(name, stored) for name in names]
-
     def read(self, stored: Stored) -> torch.Tensor:
-        entries = self._find(stored)
+        names = [stored.name.format(expert) for expert in range(stored.experts)] or [stored.name]
+        entries = [self._entry(name, stored) for name in names]
+        self._used.update(map(canonical, names))
         result = torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
         height, width = math.prod(stored.shape[:1]), math.prod(stored.shape[1:])
         rows, columns = stored.rows or [range(height)], stored.columns or range(width)
@@ -84,6 +83,15 @@ class Checkpoint:
         for file in self._files:
             file.check_unchanged()
         return hashlib.sha256(" ".join(sorted(one for digests in of_ranks for one in digests)).encode()).hexdigest()
+
+    def refuse_leftovers(self) -> None:
+        """Further layers, experts or biases mean that the config describes another model. Towers and caches do not."""
+        used_modules = {found[0] for name in self._used if (found := _NUMBERED_MODULE.match(name))}
+        for name in self._entries:
+            module = _NUMBERED_MODULE.match(name)
+            is_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in self._used
+            if is_bias or (module and module[0] not in used_modules):
+                raise StartupError(f"the checkpoint holds {name!r}, for which config.json's model has no use")
 
     def _add(self, entry: Entry) -> None:
         for name, part in _as_separate_tensors(entry):
@@ -142,7 +150,7 @@ def _as_separate_tensors(entry: Entry) -> Iterator[tuple[str, Entry]]:
         yield entry.name, entry
         return
     projections = _FUSED_EXPERTS[leaf]
-    if len(entry.shape) != 3 or entry.shape[1] % len(projections) or 0 in entry.shape:
+    if len(entry.shape) != 3 or entry.shape[1] % len(projections) or 0 in entry.shape or entry.shape[0] > MAX_EXPERTS:
         raise StartupError(f"the tensor {entry.name!r} has shape {list(entry.shape)}, which is no stack of experts")
     shape = (entry.shape[1] // len(projections), entry.shape[2])
     offset_bytes = entry.offset_bytes

@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 from typing import Any
@@ -34,9 +35,9 @@ class ModelFiles:
 
     def __init__(self, model: str) -> None:
         self._repository: str | None = None
-        if Path(model).is_dir():
+        if os.path.isdir(model):
             self.folder = Path(model)
-        elif Path(model).exists() or model.startswith(("/", ".", "~")):
+        elif os.path.exists(model) or model.startswith(("/", ".", "~")):
             raise StartupError(f"{model!r} is not a folder; a model is a folder with config.json, or a hub name")
         else:
             self._repository = model
@@ -49,12 +50,12 @@ class ModelFiles:
         return read_json(self.folder / "config.json", dict[str, Any])
 
     def weight_paths(self) -> list[Path]:
-        if not any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE)):
+        if not any(self._has(name) for name in (SINGLE_FILE, INDEX_FILE)):
             _ = self._fetch(SINGLE_FILE) or self._fetch(INDEX_FILE)
-        if (self.folder / SINGLE_FILE).exists():
+        if self._has(SINGLE_FILE):
             return [self.folder / SINGLE_FILE]
         index = self.folder / INDEX_FILE
-        if not index.exists():
+        if not self._has(INDEX_FILE):
             raise StartupError(
                 f"found neither {SINGLE_FILE} nor {INDEX_FILE} for {self._repository or self.folder}; "
                 "inferd reads safetensors only (--load-format dummy runs without weights)"
@@ -69,11 +70,14 @@ class ModelFiles:
             raise StartupError(f"{len(missing)} of the {len(names)} files in {index} are missing, first {missing[0]!r}")
         return [self.folder / name for name in names]
 
+    def _has(self, name: str) -> bool:
+        return os.path.isfile(self.folder / name)
+
     def _fetch(self, name: str) -> bool:
-        if self._repository and not (self.folder / name).exists():
+        if self._repository and not self._has(name):
             # A snapshot's folder is named for its commit, so the weights are those of the config already read.
             download(self._repository, name, revision=self.folder.name)
-        return (self.folder / name).exists()
+        return self._has(name)
 
 
 def download(repository: str, name: str, revision: str | None = None) -> Path | None:
