@@ -45,7 +45,7 @@ class Eviction:
         self.pinned: set[str] = set()
         self._catalog = catalog
         self._capacity_pages = capacity_pages
-        self._model = ReuseModel(remembered_keys=min(max(capacity_pages, 1 << 10), 1 << 20))
+        self._model = ReuseModel(max(min(4 * capacity_pages + 1024, 1 << 20), min(capacity_pages // 64, 1 << 24)))
         self._ranked: dict[str | None, tuple[np.ndarray, int]] = {}  # rows, worst first, and the time of ranking
 
     def remembers(self, keys: np.ndarray) -> np.ndarray:
@@ -66,12 +66,19 @@ class Eviction:
 
     def admit(self, rows: np.ndarray) -> None:
         """These rows have just been stored."""
-        catalog = self._catalog
+        catalog, model = self._catalog, self._model
         self.clock += int(catalog.pages(rows).sum())
-        kinds = [catalog.groups[group].kind in ("state", "window") for group in catalog.group[rows].tolist()]
-        priorities = catalog.priority[rows].astype(np.int64)
-        catalog.cohort[rows] = self._model.admit(catalog.key[rows], self.clock, np.array(kinds, bool), priorities)
+        resumes, _, needed = self._links(rows)
+        if len(blocks := rows[~resumes]):
+            catalog.cohort[blocks] = model.admit_blocks(catalog.key[blocks], self.clock)
+        if len(points := rows[resumes]):
+            priorities = catalog.priority[points]
+            catalog.cohort[points] = model.admit_snapshots(catalog.key[points], needed[resumes], priorities, self.clock)
         self.renew(rows)
+        # What a new object needs is worth more than when it was ranked.
+        needs = catalog.find(needed)
+        older = needs[(needs >= 0) & (catalog.used_at[needs] < self.clock)]
+        self._ranked = {scope: kept for scope, kept in self._ranked.items() if not np.isin(older, kept[0]).any()}
 
     def renew(self, rows: np.ndarray) -> None:
         """These rows were offered again."""
@@ -125,33 +132,43 @@ class Eviction:
         worst = np.flatnonzero(worth <= np.partition(worth, count - 1)[count - 1])
         return rows[worst[np.lexsort((-depth[worst], worth[worst]))[:count]]]
 
-    def _appraise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's worth, and a depth that is greater than that of any row that it needs."""
+    def _links(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which rows are resume points, which are in a lead group, and the key of the object that each needs.
+
+        A lead block needs its parent, and any other object the lead block at its own position.
+        """
         catalog, groups = self._catalog, self._catalog.groups
         group = catalog.group[rows]
-
-        def per_row(values: list[bool]) -> np.ndarray:
-            return np.array(values, bool)[group]
-
-        resumes = per_row([info.kind in ("state", "window") for info in groups])
-        leads = per_row([info.lead == info.tag for info in groups])
-        ages = self.clock - catalog.used_at[rows]
-        worth = self._model.worth(catalog.cohort[rows], ages, self.clock)
-        worth[catalog.priority[rows] != 0] *= _PRIORITY_FACTOR
-        worth[catalog.superseded[rows]] = _SUPERSEDED
-        waited = ages > self._capacity_pages // _GRACE_SHARE
-        worth[per_row([info.hybrid for info in groups]) & ~resumes & waited] = _USELESS
-
-        # A lead block needs its parent, and any other object the lead block at its own position.
-        to_lead = as_keys(b"".join(info.tag for info in groups)) ^ as_keys(b"".join(info.lead for info in groups))
+        resumes = np.array([info.kind in ("state", "window") for info in groups], bool)[group]
+        leads = np.array([info.lead == info.tag for info in groups], bool)[group]
         needed = catalog.parent.take(rows, axis=0)
-        others = np.flatnonzero(~leads)
-        needed[others] = catalog.key[rows[others]] ^ to_lead[group[others]]
+        if len(others := np.flatnonzero(~leads)):
+            tags, lead_tags = b"".join(info.tag for info in groups), b"".join(info.lead for info in groups)
+            needed[others] = catalog.key[rows[others]] ^ (as_keys(tags) ^ as_keys(lead_tags))[group[others]]
+        return resumes, leads, needed
+
+    def _appraise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's worth, and a depth that is greater than that of any row that it needs."""
+        catalog = self._catalog
+        resumes, leads, needed = self._links(rows)
         position = np.full(catalog.numbers.end + 1, -2, np.int32)
         position[rows] = np.arange(len(rows))
         needs = position[catalog.find(needed)]
-        needs[leads & (resumes | (catalog.block[rows] == 0))] = -1
-        depth = 2 * catalog.block[rows].astype(np.int64) + ~leads
+        blocks = catalog.block[rows].astype(np.int64)
+        needs[leads & (resumes | (blocks == 0))] = -1
+
+        ages = self.clock - catalog.used_at[rows]
+        worth = self._model.worth(catalog.cohort[rows], ages, self.clock)
+        if len(points := np.flatnonzero(resumes & (needs >= 0))):
+            # A snapshot saves no tokens of its own, so its room is a tax on its chain: a heavy one on a short chain.
+            chain_pages = (blocks[points] + 1) * catalog.pages(rows[needs[points]])
+            worth[points] *= chain_pages / (chain_pages + catalog.pages(rows[points]))
+        worth[catalog.priority[rows] != 0] *= _PRIORITY_FACTOR
+        worth[catalog.superseded[rows]] = _SUPERSEDED
+        hybrid = np.array([info.hybrid for info in catalog.groups], bool)[catalog.group[rows]]
+        worth[hybrid & ~resumes & (ages > self._capacity_pages // _GRACE_SHARE)] = _USELESS
+
+        depth = 2 * blocks + ~leads
         order = np.argsort(depth.astype(np.uint16) if depth.max() < 1 << 16 else depth, kind="stable")  # a radix sort
         _follow_chains(order, needs, ~leads & ~resumes, worth)
         return worth, depth

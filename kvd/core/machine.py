@@ -148,7 +148,7 @@ class Machine:
         reply: Message = Ok()
         match request:
             case protocol.Lookup():
-                survey = Survey(session, request)
+                survey = Survey(session.groups, request)
                 session.unanswered.add(call.request)
                 return self._search(call, session, survey, 0)
             case protocol.Fetch():
@@ -180,7 +180,7 @@ class Machine:
         if call.request not in session.unanswered:
             self.outbox.append((call, protocol.Error("not_found", "the lookup was released before its answer")))
             return
-        survey.match(self.store)
+        survey.match(self.store.catalog)
         if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
             found, rows = survey.lease(self.store)
             self._grant(call, session, rows, found)
@@ -253,11 +253,11 @@ class Machine:
 
     def _record_lookups(self) -> None:
         for survey in self._unrecorded:
-            survey.count(self.store, self.counters)
+            survey.count(self.store.eviction, self.counters)
             namespace = survey.groups[0].info.namespace
             self.namespaces.lookup_blocks[namespace] += survey.blocks
             self.namespaces.hit_blocks[namespace] += survey.longest
-            for keys, resume_point in survey.uses(self.store):
+            for keys, resume_point in survey.uses(self.store.eviction):
                 for holder in (self.store.eviction, *self.tiers):
                     holder.use(keys, resume_point)
         self._unrecorded.clear()

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvd import protocol
+from kvd.core.catalog import Catalog
+from kvd.core.eviction import Eviction
 from kvd.core.ram.store import RamStore
-from kvd.core.requests.sessions import Session, SessionGroup, block_keys, refusal
+from kvd.core.requests.sessions import SessionGroup, block_keys, refusal
 from kvd.protocol import NOWHERE, RAM, Found, Lookup
 
 _SOURCES = ("engine", *protocol.TIER_NAMES[1:])
@@ -21,9 +23,9 @@ def _reach(group: SessionGroup) -> int:
 class Survey:
     """Its arrays are [groups, blocks]."""
 
-    def __init__(self, session: Session, request: Lookup) -> None:
+    def __init__(self, groups: list[SessionGroup], request: Lookup) -> None:
         chain = block_keys(request.chain, protocol.MAX_CHAIN_BLOCKS)
-        self.groups = session.groups
+        self.groups = groups
         self.blocks = len(chain)
         if len(request.held) > len(self.groups):
             raise refusal("malformed", f"held names {len(request.held)} groups of {len(self.groups)}")
@@ -34,8 +36,8 @@ class Survey:
         self.keys = np.concatenate([group.object_keys(chain) for group in self.groups])
         self.below = np.zeros(self.held.shape, np.uint8)  # the nearest tier below RAM that has the object
 
-    def match(self, store: RamStore) -> None:
-        self.rows = store.catalog.find(self.keys).reshape(self.held.shape)
+    def match(self, catalog: Catalog) -> None:
+        self.rows = catalog.find(self.keys).reshape(self.held.shape)
         self.tiers = np.where(self.rows >= 0, np.uint8(RAM), self.below)
         present = (self.tiers != NOWHERE) | self.held
         self.fork = self.blocks
@@ -79,7 +81,7 @@ class Survey:
         tiers = [row.tobytes() for row in self.tiers]
         return Found(self.positions.astype(np.int32).tobytes(), self.fork, tiers, leased), rows
 
-    def uses(self, store: RamStore) -> Iterator[tuple[np.ndarray, bool]]:
+    def uses(self, eviction: Eviction) -> Iterator[tuple[np.ndarray, bool]]:
         """The keys that the request wanted, for `Eviction.use`.
 
         Those are all its blocks, but only one resume point: the last that it has, or would have had without eviction.
@@ -89,19 +91,19 @@ class Survey:
             if not group.resumes:
                 yield keys, False
                 continue
-            remembered = np.flatnonzero(store.eviction.remembers(keys[self.longest :]))
+            remembered = np.flatnonzero(eviction.remembers(keys[self.longest :]))
             ends = {self.longest, self.longest + int(remembered[-1]) + 1 if len(remembered) else self.longest}
             for end in sorted(ends - {0}):
                 yield keys[max(end - _reach(group), 0) : end], True
 
-    def count(self, store: RamStore, counters: Counter[str]) -> None:
+    def count(self, eviction: Eviction, counters: Counter[str]) -> None:
         """Hits by where the first group's blocks lay, and misses by their cause."""
         index = next((index for index, group in enumerate(self.groups) if group.spec.kind == "paged"), 0)
         sources = self.tiers[index, : self.longest] * ~self.held[index, : self.longest]
         for name, count in zip(_SOURCES, np.bincount(sources, minlength=len(_SOURCES)).tolist(), strict=True):
             counters[f"hit_blocks_{name}"] += count
         missed = self.keys[index * self.blocks + self.fork : (index + 1) * self.blocks]
-        seen = int(np.count_nonzero(store.eviction.remembers(missed))) if len(missed) else 0
+        seen = int(np.count_nonzero(eviction.remembers(missed))) if len(missed) else 0
         counters["miss_blocks_no_snapshot"] += self.fork - self.longest
         counters["miss_blocks_evicted"] += seen
         counters["miss_blocks_new"] += len(missed) - seen
