@@ -5,20 +5,13 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
+from tests.support.wire import wait_until
+
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
-
-
-def wait_for(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return result
 
 
 def free_ports(count):
@@ -71,7 +64,7 @@ class Server:
         log = self.folder / "log"
         with log.open("w") as file:
             self.process = subprocess.Popen([PROGRAM, *arguments], stdout=file, stderr=file)
-        wait_for(lambda: self.process.poll() is not None or "Ready to accept" in log.read_text())
+        wait_until(lambda: self.process.poll() is not None or "Ready to accept" in log.read_text())
         tls = {"ssl": True, "ssl_ca_certs": str(self._tls[0])} if self._tls else {}
         self.client = self._valkey.Valkey("127.0.0.1", self.port, password=self.password, socket_timeout=60, **tls)
         return self.process.poll() is None
@@ -104,7 +97,7 @@ class Cluster:
                 node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
                 for other in self.nodes[:-1]:
                     node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
-            wait_for(lambda: all(map(self._ready, self.nodes)))
+            wait_until(lambda: all(map(self._ready, self.nodes)))
         except BaseException:
             self.close()
             raise

@@ -9,7 +9,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import valkey
 from valkey.cluster import ClusterNode, NodesManager
@@ -33,6 +33,13 @@ class Unavailable(Exception):
     """Stands for the reply that a node did not give."""
 
 
+class Usage(NamedTuple):
+    limit_bytes: int = 0  # 0 for none
+    used_bytes: int = 0
+    keys: int = 0
+    policy: str = ""
+
+
 def is_full(error: Exception) -> bool:
     return isinstance(error, valkey.exceptions.OutOfMemoryError)
 
@@ -43,10 +50,7 @@ class Servers:
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address = address
         self.disconnects = 0
-        self.usage = (0, 0, 0)
-        """The memory limit (0 for none), the memory used and the keys, summed over the nodes that answer."""
-        self.policies: set[str] = set()
-        """The nodes' `maxmemory-policy`."""
+        self.usages: list[Usage] = []  # of the nodes that answered the last check
         self._closed = threading.Event()
         self._options: dict[str, Any] = {
             **address.login,
@@ -109,10 +113,7 @@ class Servers:
 
         def keep_checking() -> None:
             while True:
-                try:
-                    self.check()
-                except Exception as error:  # The library trusts the shape of replies; the URL may name any service.
-                    self._mark_down(self._seed, error)
+                self.check()
                 checked.set()
                 if self._closed.wait(_CHECK_INTERVAL_S):
                     return
@@ -126,18 +127,18 @@ class Servers:
             self._moved = False
             try:
                 self._discover()
-            except _FAILURES as error:
+            except Exception as error:  # The library trusts the shape of replies; the URL may name any service.
                 self._mark_down(self._seed, error)
                 return
         pools = self._pools()
         with self._lock:
             self._up &= set(pools)
             self._problems = {name: self._problems[name] for name in map(_name, pools) if name in self._problems}
-        infos = []
+        usages = []
         for pool in pools:
             try:
-                infos.append(_info(pool))
-            except _FAILURES as error:
+                usages.append(_usage(pool, self.address.db))
+            except Exception as error:
                 self._mark_down(pool, error)
                 continue
             with self._lock:
@@ -145,12 +146,7 @@ class Servers:
                     log.info("remote tier: connected to %s", _name(pool))
                 self._up.add(pool)
                 self._problems.pop(_name(pool), None)
-        self.policies = {info["maxmemory_policy"] for info in infos if "maxmemory_policy" in info}
-        self.usage = (
-            sum(info.get("maxmemory", 0) for info in infos),
-            sum(info.get("used_memory", 0) for info in infos),
-            sum(info.get(f"db{self.address.db}", {}).get("keys", 0) for info in infos),
-        )
+        self.usages = usages
 
     @property
     def problem(self) -> str:
@@ -210,10 +206,12 @@ def _name(pool: valkey.ConnectionPool) -> str:
     return f"{pool.connection_kwargs['host']}:{pool.connection_kwargs['port']}"
 
 
-def _info(pool: valkey.ConnectionPool) -> dict[str, Any]:
+def _usage(pool: valkey.ConnectionPool, db: int) -> Usage:
     client: Any = valkey.Valkey(connection_pool=pool)
     try:
-        return client.info("memory") | client.info("keyspace")
+        info = client.info("memory") | client.info("keyspace")
     except valkey.ResponseError:  # A user whose ACL forbids INFO can still use the cache.
         client.ping()
-        return {}
+        return Usage()
+    numbers = info.get("maxmemory", 0), info.get("used_memory", 0), info.get(f"db{db}", {}).get("keys", 0)
+    return Usage(int(numbers[0]), int(numbers[1]), int(numbers[2]), info.get("maxmemory_policy", ""))

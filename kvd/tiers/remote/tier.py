@@ -56,7 +56,7 @@ class RemoteTier:
         self._servers.watch()
         self._workers = Workers("remote", THREADS, _STALL_TIMEOUTS * timeout_s, wake)
         self._timeout_s = timeout_s
-        self._compress = compress
+        self._compress, self._wake = compress, wake
         self._searches: dict[int, _Search] = {}
         self._wanted: list[Wanted] = []
         self._offered: list[Offered] = []
@@ -79,6 +79,8 @@ class RemoteTier:
     def read(self, ticket: int, group: GroupInfo, key: bytes, buffers: Sequence[memoryview]) -> None:
         if self._usable:
             self._wanted.append(Wanted(ticket, group, key, buffers))
+            if len(self._wanted) == 1:
+                self._wake()
         else:
             self._events.append(Read(ticket, None))
 
@@ -145,8 +147,17 @@ class RemoteTier:
         return events
 
     def status(self) -> list[TierStatus]:
-        servers, healthy = self._servers, self._servers.healthy and not self._workers.stalled
-        return [TierStatus(TIER_NAMES[REMOTE], str(servers.address), *servers.usage, healthy)]
+        """The figures are the whole server's."""
+        usages = self._servers.usages
+        status = TierStatus(
+            tier=TIER_NAMES[REMOTE],
+            location=str(self._servers.address),
+            capacity_bytes=sum(usage.limit_bytes for usage in usages),
+            used_bytes=sum(usage.used_bytes for usage in usages),
+            objects=sum(usage.keys for usage in usages),
+            healthy=self._servers.healthy and not self._workers.stalled,
+        )
+        return [status]
 
     def counters(self) -> dict[str, int]:
         return {**self._counters, "remote_disconnects": self._servers.disconnects}
