@@ -268,6 +268,8 @@ class Machine:
             match event:
                 case events.Written():
                     level.written(event, self.now_s)
+                case events.Lost():
+                    level.catch_up()
                 case events.Read():
                     self._promotions.arrived(event)
                 case events.Stalled():

@@ -49,7 +49,11 @@ class Scrubbed(NamedTuple):
     bad: int
 
 
-Event = Located | Read | Stalled | Written | Synced | Scrubbed
+class Lost(NamedTuple):
+    """The tier has lost objects, which RAM may be able to give it again. This event has no ticket."""
+
+
+Event = Located | Read | Stalled | Written | Synced | Scrubbed | Lost
 
 
 class Tier(Protocol):

@@ -28,10 +28,16 @@ class WriteBehind:
         self._queued = 0
         self._writing: dict[int, int] = {}
         self._retried_s = 0.0
-        rows = store.catalog.visible_rows()
-        if tier.code == DISK and (present := tier.find(next(tickets), store.catalog.key[rows])) is not None:
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Queue all that the tier may lack, heads first. A server is not asked now: it skips what it has."""
+        catalog, tier = self._store.catalog, self.tier
+        rows = catalog.visible_rows()
+        rows = rows[self.unsaved[rows] == _SAVED]
+        if tier.code == DISK and (present := tier.find(next(self._tickets), catalog.key[rows])) is not None:
             rows = rows[~present]
-        self.add(rows[np.argsort(store.catalog.block[rows], kind="stable")])
+        self.add(rows[np.argsort(catalog.block[rows], kind="stable")])
 
     @property
     def unsaved(self) -> np.ndarray:

@@ -1,0 +1,124 @@
+"""The daemon's core over plain memory, with a clock that the test moves."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from kvd import protocol
+from kvd.core.admin import Admin
+from kvd.core.catalog import FREE, HIDDEN, VISIBLE
+from kvd.core.machine import Machine
+from kvd.core.ram.details import SEGMENT_SHIFT
+from kvd.core.ram.namespaces import Namespaces
+from kvd.core.ram.recovery import recover
+from kvd.core.ram.store import RamStore
+from kvd.core.requests.sessions import Call
+from kvd.protocol import Envelope
+from shm.headers import PAGE_BYTES
+from shm.table import HeaderTable, MemoryArea
+from tests.support.wire import KV, Speaker
+
+
+def _at_once(work):
+    future = Future()
+    future.set_result(work())
+    return future
+
+
+class Rig:
+    def __init__(self, pages=256, segments=1, seed=0, open_tiers=list, table=HeaderTable, payload=True):
+        self.pages, self.open_tiers, self.table = [pages] * segments, open_tiers, table
+        self.memory = [memoryview(bytearray(pages * PAGE_BYTES * payload)) for _ in range(segments)]
+        self.areas, self.entries = (MemoryArea(), MemoryArea()), []
+        self.random, self.now_s = np.random.default_rng(seed), 100.0
+        self.restart()
+
+    def restart(self, survivors=(), grow=True):
+        """As after `kill -9`. `survivors` are the clients that still live."""
+        self.store = RamStore(self.table(*self.areas), self.pages)
+        namespaces = Namespaces(self.store, self.entries, lambda entries: setattr(self, "entries", entries))
+        reservations = recover(self.store, self.pages)
+        for segment, pages in enumerate(self.pages if grow else ()):
+            self.store.extend(segment, pages)
+        infos = [protocol.SegmentInfo(f"segment-{n}", pages * PAGE_BYTES, n) for n, pages in enumerate(self.pages)]
+        self.machine = Machine(self.store, namespaces, infos, self.random, self.open_tiers(), self.memory)
+        self.machine.inherit(reservations, {client.client: client.team for client in survivors})
+        self.admin = Admin(self.machine, _at_once)
+
+    def deliver(self, envelope, request):
+        call = Call(b"", envelope.client, envelope.request, type(request).__name__, self.now_s)
+        if isinstance(request, protocol.EngineRequest):
+            self.machine.handle(call, envelope.epoch, request)
+        elif isinstance(request, protocol.GetStatus):
+            self.machine.outbox.append((call, self.admin.status("0", 0, 0.0, 0, "off")))
+        else:
+            self.admin.handle(call, request)
+
+    def advance(self, duration_s=0.0):
+        self.now_s += duration_s
+        self.machine.advance(self.now_s)
+        self.admin.advance(self.now_s)
+
+    def client(self, groups=(KV,), namespace="space", team=None, node=-1):
+        speaker = RigSpeaker(self, groups, namespace, team, node)
+        speaker.hello()
+        return speaker
+
+    def visible(self):
+        """Each visible object's key and generation."""
+        catalog = self.store.catalog
+        return {(catalog.key[row].tobytes(), int(catalog.generation[row])) for row in catalog.visible_rows()}
+
+    def audit(self, idle=False):
+        """Every page and cell is free or has one owner, and the index and the table agree with the rows."""
+        store, catalog, details = self.store, self.store.catalog, self.store.details
+        state, holds = catalog.state[: catalog.numbers.end], catalog.holds[: catalog.numbers.end]
+        rows, visible = np.flatnonzero(state != FREE), np.flatnonzero(state == VISIBLE)
+        extents = [details.read(members, group.parts)[2] for group, members in store.by_group(rows)]
+        extents = np.concatenate([*extents, *(space.holes for space in store.spaces)])
+        for segment, usable in enumerate(store.usable_pages):
+            inside = extents[extents[:, 0] >> SEGMENT_SHIFT == segment]
+            starts, lengths = inside[np.argsort(inside[:, 0])].T
+            assert (starts - (segment << SEGMENT_SHIFT) == np.cumsum(lengths) - lengths).all(), "pages overlap or leak"
+            assert lengths.sum() == usable <= self.pages[segment]
+        assert catalog.group_rows @ catalog.group_pages + store.free_pages == sum(store.usable_pages)
+        cells = details.cell_numbers(rows).tolist()
+        assert len(cells) == len(set(cells)) == details.numbers.in_use and len(rows) == catalog.numbers.in_use
+        assert len(visible) == len(catalog) and (catalog.find(catalog.key[visible]) == visible).all()
+        assert (holds >= (state == HIDDEN)).all() and not holds[state == FREE].any()
+        recorded, damaged = store.table.scan()
+        assert not damaged and set(visible.tolist()) <= set(recorded.tolist()) <= set(rows.tolist())
+        if idle:
+            assert not holds.any() and not len(self.machine.reservations) and not self.machine.set_aside
+
+
+class RigSpeaker(Speaker):
+    def __init__(self, rig, groups, namespace, team, node):
+        super().__init__(groups, namespace, team, node)
+        self.rig, self.memory = rig, rig.memory
+
+    def send(self, body):
+        self.last_request += 1
+        if isinstance(body, protocol.Hello):
+            self.epoch = self.rig.machine.epoch
+        self.rig.deliver(Envelope(self.epoch, self.client, self.last_request), body)
+        return self.last_request
+
+    def poll(self, request):
+        """The reply, if it has come."""
+        self.rig.advance()
+        outbox = self.rig.machine.outbox
+        for index, (call, _) in enumerate(outbox):
+            if (call.client, call.request) == (self.client, request):
+                return outbox.pop(index)[1]
+        return None
+
+    def wait(self, request):
+        for _ in range(1000):
+            if (reply := self.poll(request)) is not None:
+                return reply
+            self.rig.advance(0.1)
+        raise TimeoutError("the core does not answer")
+
+    def die(self):
+        self.rig.machine.client_gone(self.client)

@@ -1,0 +1,311 @@
+"""Drives the daemon's core through kills, restarts, late, lost and repeated messages, and disk faults.
+
+Everything follows from the seed. For more than the tests run: python -m tests.support.simulator --seeds N --steps N
+"""
+
+import argparse
+import logging
+import random
+from collections import Counter
+
+import numpy as np
+
+from kvd import protocol
+from kvd.protocol import Envelope, GroupSpec
+from shm.headers import PAGE_BYTES
+from shm.table import HeaderTable
+from tests.support.core_rig import Rig
+from tests.support.simulated_disk import SimulatedDisk
+from tests.support.wire import Speaker, chain, content, reserve_request, unpack
+
+_BLOCKS = GroupSpec("kv", "paged", 6000, parts=2)
+_MODELS = {
+    "plain": [GroupSpec("kv", "paged", 4096, parts=2)],
+    "state": [_BLOCKS, GroupSpec("state", "state", 12304, parts=2), GroupSpec("drafts", "optional", 512, parts=2)],
+    "window": [_BLOCKS, GroupSpec("window", "window", 8192, parts=2, window_blocks=2)],
+}
+_CHAINS = [
+    chain(name, length, chain("shared", shared))
+    for name, length, shared in zip("abc", (7, 5, 6), (2, 2, 0), strict=True)
+]
+_PATIENCE_S = 8.0
+
+
+class Killed(Exception):
+    """The daemon died in the middle of a request."""
+
+
+class Detached(Exception):
+    """A client has given up on its session."""
+
+
+class Actor(Speaker):
+    """A client as a generator, which yields wherever a real one could be overtaken."""
+
+    def __init__(self, world, namespace, team, parts):
+        super().__init__(_MODELS[namespace], namespace, team, world.rng.randrange(-1, 2))
+        self.world, self.rng, self.memory, self.parts = world, world.rng, world.rig.memory, parts
+        self.client = self.rng.getrandbits(62)
+        self.inbox, self.awaiting, self.busy = {}, None, False
+        self.script = self._live()
+
+    def _post(self, body):
+        self.last_request += 1
+        self.world.network.append((Envelope(self.epoch, self.client, self.last_request), body))
+        return self.last_request
+
+    def _call(self, body):
+        self.awaiting = request = self._post(body)
+        deadline_s = self.world.rig.now_s + _PATIENCE_S
+        while request not in self.inbox and self.awaiting and self.world.rig.now_s < deadline_s:
+            yield
+        self.awaiting = None
+        epoch, reply = self.inbox.pop(request, (None, None))
+        if isinstance(reply, protocol.Error):
+            assert reply.code in ("stale_epoch", "unknown_client", "duplicate"), reply
+        if reply is None or isinstance(reply, protocol.Error):
+            raise Detached
+        self.epoch = epoch
+        return reply
+
+    def _live(self):
+        while True:
+            try:
+                self.busy = True
+                yield from self._call(protocol.Hello(self.namespace, self.groups, self.team, node=self.node))
+                while True:
+                    keys = self.rng.choice(_CHAINS)[: self.rng.randint(2, 7)]
+                    self.busy = not self.world.ending
+                    if self.busy:
+                        yield from (self._store if self.rng.random() < 0.6 else self._load)(keys)
+                    else:
+                        yield
+            except Detached:
+                self.world.seen["reattached"] += 1
+
+    def _store(self, keys):
+        group = self.rng.choice([0, *range(len(self.groups))])
+        blocks = list(range(len(keys)))[-2 if group else 0 :]
+        reply = yield from self._call(reserve_request(group, keys, blocks, self.rng.randrange(2)))
+        request, reserved = (
+            self.last_request,
+            [(blocks[at], made, place) for at, made, _, place in unpack(reply.objects)],
+        )
+        if not reserved:
+            return
+        yield from self._dawdle()
+        self.world.seen["late writes"] += self.epoch != self.world.rig.machine.epoch
+        sums = self.write(keys, reserved, group, self.parts)
+        if self.rng.random() < 0.1:
+            yield from self._call(protocol.Release([request]))
+            return
+        committed = yield from self._call(protocol.Commit(request, self.parts.start, sums))
+        self.world.seen["stored by a team" if len(self.parts) == 1 else "stored"] += committed.visible
+        if self.rng.random() < 0.1:
+            self._post(protocol.Supersede(group, keys[-1]))
+
+    def _load(self, keys):
+        found = yield from self._call(protocol.Lookup(b"".join(keys)))
+        yield from self._read(keys, dict(enumerate(found.leased)))
+        for group, tiers in enumerate(found.tiers):
+            if below := [key for key, tier in zip(keys, tiers, strict=True) if tier > protocol.RAM]:
+                fetch = protocol.Fetch(group, b"".join(below))
+                if self.rng.random() < 0.15:
+                    yield from self._call(protocol.Release([self._post(fetch)]))
+                else:
+                    fetched = yield from self._call(fetch)
+                    self.world.seen["fetched"] += len(fetched.leased.indices) // 4
+                    yield from self._read(below, {group: fetched.leased})
+
+    def _read(self, keys, leased):
+        request, world = self.last_request, self.world
+        yield from self._dawdle()
+        session = world.rig.machine.sessions.get(self.client)
+        for group, objects in leased.items():
+            good, bad = self.check(keys, objects, group)
+            world.seen.update({"read": len(good), "failed validation": len(bad)})
+            if bad:
+                lapsed = self.epoch != world.rig.machine.epoch or world.rig.store.counters["expired_leases"]
+                assert world.faulty or (lapsed and not (session and request in session.leases)), "a lease was broken"
+                made = [generation for index, generation, *_ in unpack(objects) if index in bad]
+                self._post(protocol.Invalid(group, b"".join(keys[i] for i in bad), np.array(made, np.uint64).tobytes()))
+        yield from self._call(protocol.Release([request]))
+
+    def _dawdle(self):
+        for _ in range(self.rng.choice([0, 1, 3, 12])):
+            yield
+
+
+class World:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.seen, self.network, self.ending, self.fuse = Counter(), [], False, None
+        self.disk = SimulatedDisk(rng, 256 << 10) if rng.random() < 0.5 else None
+        self.faulty = rng.random() < 0.4  # only then are stored bytes damaged
+        world = self
+
+        class MortalTable(HeaderTable):
+            def erase(self, rows):
+                if world.dies():
+                    super().erase(rows[: rng.randint(0, len(rows))])
+                    raise Killed
+                super().erase(rows)
+
+            def write(self, rows, *rest):
+                super().write(rows, *rest)
+                if world.dies():
+                    super().erase(rows[rng.randint(0, len(rows)) :])
+                    raise Killed
+
+        segments = rng.choice([1, 2])
+        tiers = (lambda: [self.disk.open()]) if self.disk else list
+        self.rig = Rig(rng.choice([10, 16, 40]) // segments, segments, seed, tiers, MortalTable)
+        self.actors = []
+        for _ in range(2):
+            self._start_engine()
+
+    def dies(self):
+        if self.fuse is not None:
+            self.fuse -= 1
+        return self.fuse == 0
+
+    def _start_engine(self):
+        namespace, team = self.rng.choice(list(_MODELS)), self.rng.getrandbits(62) + 1
+        ranks = self.rng.choice([[range(2)], [range(2)], [range(1), range(1, 2)]])
+        self.actors += [Actor(self, namespace, team, parts) for parts in ranks]
+
+    def _deliver(self, envelope, request):
+        actor = next((actor for actor in self.actors if actor.client == envelope.client), None)
+        # The server refuses a dead client's Hello, and a client sends none that could outlive its connection.
+        if not isinstance(request, protocol.Hello) or (actor and self._may_greet(actor, envelope)):
+            self.rig.deliver(envelope, request)
+
+    def _may_greet(self, actor, envelope):
+        return actor.awaiting == envelope.request or actor.client in self.rig.machine.sessions
+
+    def _turn(self, duration_s):
+        """The daemon takes what has arrived, and the replies travel back."""
+        rng, calm = self.rng, self.ending
+        while self.network and (calm or rng.random() < 0.85):
+            message = self.network.pop(0 if calm or rng.random() < 0.95 else rng.randrange(len(self.network)))
+            if not calm and rng.random() < 0.08:
+                self.network.append(message)
+                self.seen["repeated"] += 1
+            if calm or rng.random() > 0.01:
+                self._deliver(*message)
+        while self.disk and (calm or rng.random() < 0.9) and self.disk.step():
+            pass
+        self.rig.advance(duration_s)
+        for call, reply in self.rig.machine.outbox:
+            for actor in self.actors:
+                if (actor.client, actor.awaiting) == (call.client, call.request) and (calm or rng.random() > 0.01):
+                    actor.inbox.setdefault(call.request, (self.rig.machine.epoch, reply))
+        self.rig.machine.outbox.clear()
+
+    def _restart(self, committed):
+        self.fuse, rig, rng = None, self.rig, self.rng
+        expected = committed & rig.visible()
+        if flips := self.faulty and rng.random() < 0.3:
+            data = rng.choice(rig.areas).data
+            data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        rig.restart(self.actors)
+        assert len(expected - rig.visible()) <= flips, "committed objects were lost"
+        self.seen.update({"restarts": 1, "recovered": len(expected), "set aside": len(rig.machine.set_aside)})
+        for actor in self.actors:
+            if rng.random() < 0.7 and actor.awaiting not in actor.inbox:  # the others do not notice
+                actor.awaiting = None
+
+    def _disturb(self):
+        rng, rig = self.rng, self.rig
+        roll = rng.random() * 100
+        if roll < 3:
+            self._restart(rig.visible())
+        elif roll < 6:
+            self.fuse = rng.randint(1, 4)
+        elif roll < 9:
+            rig.machine.client_gone(self.actors.pop(rng.randrange(len(self.actors))).client)
+            if len(self.actors) < 3:
+                self._start_engine()
+        elif roll < 14:
+            namespace = rng.choice(self.actors).namespace
+            quota = protocol.SetQuota(namespace, rng.choice([None, 4 * PAGE_BYTES, 9 * PAGE_BYTES]))
+            others = [protocol.Evict(namespace, rng.random() < 0.8), protocol.Flush(), protocol.Verify()]
+            rig.deliver(Envelope(0, 0, 0), rng.choice([quota, protocol.Pin(namespace, rng.random() < 0.4), *others]))
+        elif roll < 24 and self.faulty and self.disk:
+            self.disk.fault()
+            self.seen["disk faults"] += 1
+        elif roll < 26 and self.faulty:
+            memory = rng.choice(rig.memory)
+            memory[rng.randrange(len(memory))] ^= 1
+
+    def step(self):
+        store = self.rig.store
+        committed = self.rig.visible() if self.fuse is not None else set()
+        try:
+            self._disturb()
+            store = self.rig.store
+            used = {name: store.used_pages(name) for name in store.quota_bytes}
+            for actor in self.actors:
+                next(actor.script)
+            self._turn(self.rng.choices([0.001, 0.3, 9, 70], [70, 26, 3, 1])[0])
+            for name, before in used.items():
+                assert store.used_pages(name) <= max(before, store.quota_bytes[name] // PAGE_BYTES), "over its quota"
+        except Killed:
+            self.seen["killed mid-request"] += 1
+            self._restart(committed)
+
+    def finish(self):
+        """With no more faults, everything must come back to rest, clients still attached."""
+        self.ending, self.fuse, rig = True, None, self.rig
+        rig.audit()
+        if self.disk:
+            self.disk.heal()
+        for _ in range(200):
+            for actor in self.actors:
+                next(actor.script)
+            self._turn(0.5)
+            if not any(actor.busy for actor in self.actors) and all(level.idle for level in rig.machine.levels):
+                break
+        else:
+            raise AssertionError("the daemon does not come to rest")
+        for actor in self.actors:  # an idle client notices a restart, and a lost Release, only when it says Hello
+            rig.deliver(Envelope(0, actor.client, 1 << 40), protocol.Hello(actor.namespace, actor.groups, actor.team))
+        for _ in range(3):
+            self._turn(31)
+        rig.audit(idle=not self.disk or all(level.idle for level in rig.machine.levels))
+        assert not any(session.unanswered for session in rig.machine.sessions.values()) and not rig.machine.awaited
+        if self.disk:
+            self.disk.audit()
+        self.seen["evicted"] += rig.store.counters["evicted_objects"]
+        for row in [] if self.faulty else rig.store.catalog.visible_rows().tolist():
+            header, pages = rig.store.view(row, rig.memory)
+            size_bytes = header.group.object_bytes
+            assert b"".join(pages)[:size_bytes] == content(header.key, size_bytes), "an object was overwritten"
+
+
+def simulate(seed, steps):
+    """Returns how often each thing of interest happened."""
+    try:
+        world = World(seed)
+        for step in range(steps):
+            world.step()
+            if step % 32 == 31:
+                world.fuse = None
+                world.rig.audit()
+        world.finish()
+    except Exception as error:
+        error.add_note(f"replay with: python -m tests.support.simulator --first {seed} --seeds 1 --steps {steps}")
+        raise
+    return world.seen
+
+
+if __name__ == "__main__":
+    logging.disable()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=400)
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.seeds)
+    for name, count in sorted(sum((simulate(seed, options.steps) for seed in seeds), Counter()).items()):
+        print(f"{name:20} {count}")
