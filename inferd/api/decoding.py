@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from inferd.api.schema import UNSUPPORTED, Addressed
+from inferd.api.schema import TEXT_ONLY, UNSUPPORTED, Addressed
 from inferd.text.errors import InputError
 
 MAX_DEPTH = 64
@@ -23,7 +23,7 @@ def decode_body(data: bytes, kind: type[Body]) -> Body:
     body = decode(data, _with_unsupported(kind))
     for name in UNSUPPORTED:
         if bytes(getattr(body, name)) not in (b"null", b"false", b'""', b"[]", b"{}"):
-            raise InputError(name, "inferd does not support this field")
+            raise InputError(name, TEXT_ONLY if name == "audio" else "inferd does not support this field")
     return body
 
 
@@ -35,8 +35,9 @@ def decode(data: bytes | msgspec.Raw, kind: type[T], field: str = "") -> T:
         raise _invalid(error, field) from None
     except RecursionError:
         raise _too_deep(_field_at(bytes(data), len(data), field)) from None
-    except UnicodeDecodeError as error:
-        raise InputError(_field_at(bytes(data), bytes(data).find(error.object), field), "not valid UTF-8") from None
+    except UnicodeDecodeError:
+        valid = bytes(data).decode(errors="replace").partition("\ufffd")[0]
+        raise InputError(_field_at(bytes(data), len(valid.encode()), field), "not valid UTF-8") from None
     except msgspec.DecodeError as error:
         offset = re.search(r"\(byte (\d+)\)", str(error))
         end = int(offset[1]) if offset else _lone_surrogate(bytes(data))

@@ -5,14 +5,12 @@ from typing import Any
 
 from inferd.api.decoding import check_depth, convert, decode
 from inferd.api.model import TextModel
-from inferd.api.schema import ChatBody, ChatMessage, ContentPart, Function, PastCall, Tool
+from inferd.api.schema import TEXT_ONLY, ChatBody, ChatMessage, ContentPart, Function, PastCall, Tool
 from inferd.text.calls.hermes import write_call
 from inferd.text.chat import Chat, Message
 from inferd.text.constraints import Constraints
 from inferd.text.errors import InputError
 from inferd.text.schemas import Schema, members
-
-TEXT_ONLY = "inferd is text-only"
 
 
 def template_input(body: ChatBody, model: TextModel) -> Chat:

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from inferd.engine.messages import MAX_LOGIT_BIAS, MAX_LOGPROBS, MAX_STOP_TOKENS
 
+TEXT_ONLY = "inferd is text-only"
+
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_MESSAGES = 16384

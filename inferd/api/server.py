@@ -119,7 +119,7 @@ async def _feed_watchdog(engine: EngineClient) -> None:
     while (interval_s := watchdog_interval_s()) is not None:
         await engine.stats()
         notify("WATCHDOG=1")
-        await asyncio.sleep(interval_s / 2)
+        await asyncio.wait([engine.failure], timeout=interval_s)
     await asyncio.shield(engine.failure)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferd.errors import StartupError
-from inferd.weights.files import read_json
+from inferd.weights.files import download, read_json
 
 # These families end a turn with tokens that their config.json leaves out.
 _TURN_ENDS = {"qwen3": ("<|im_end|>", "<|endoftext|>"), "gemma4": ("<turn|>", "<|tool_response>")}
@@ -29,14 +29,7 @@ def find_file(source: str, name: str) -> Path | None:
     if Path(source).is_dir():
         path = Path(source, name)
         return path if path.is_file() else None
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, name))
-    except errors.EntryNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {name} of {source!r}: {error}") from error
+    return download(source, name)
 
 
 def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[GenerationDefaults, set[int]]:

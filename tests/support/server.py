@@ -7,15 +7,23 @@ with Server(checkpoint("qwen3_5"), "--skip-tokenizer-init") as server:
 
 import json
 import os
+import shutil
 import signal
+import subprocess
+import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferd.bench.launch import ServerProcess
+from kvd.admin import Admin
+from kvd.errors import KvdError
+from kvd.protocol import GetStatus, Status
 from tests.support.shared import ROOT
 
 TIMEOUT_S = 240
@@ -46,24 +54,8 @@ class Answer:
         return self.body["usage"]["prompt_tokens_details"]["cached_tokens_by_tier"]
 
 
-class Server(ServerProcess):
-    """Starts at once; `with` or `wait_ready` waits for it. Has `url`, `log`, `process` and `stop` of its base."""
-
-    def __init__(self, model, *flags, env=None):
-        flags = [str(flag) for flag in flags]
-        if not any(
-            flag.replace("_", "-").startswith(("--kvd", "--kv-offloading-size", "--kv-transfer")) for flag in flags
-        ):
-            flags += ["--kv-offloading-size", "0.125"]
-        path = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])])
-        super().__init__([str(model), *SMALL, *flags], env=os.environ | {"PYTHONPATH": path} | (env or {}))
-
-    def wait_ready(self, timeout_s=TIMEOUT_S):
-        return super().wait_ready(timeout_s)
-
-    def kill(self):
-        """kill -9 of the text process. Returns when its children are gone too."""
-        return self.stop(signal.SIGKILL)
+class HttpClient:
+    """Talks to the server at `self.url`."""
 
     def request(self, path, body=None, headers=None):
         """(status, bytes). A body makes it a POST, and is sent as JSON unless it is bytes."""
@@ -82,7 +74,7 @@ class Server(ServerProcess):
 
     def post(self, path, body):
         status, data = self.request(path, body)
-        assert status == 200, (status, data, self.log[-3000:])
+        assert status == 200, (status, data)
         return json.loads(data) if data else None
 
     def stream(self, path, body):
@@ -114,7 +106,74 @@ class Server(ServerProcess):
     def wait_idle(self):
         """Until no request or transfer is left, and no page or state slot is held."""
         gauges = ("requests_running", "requests_waiting", "cache_transfers", "cache_units_in_use")
-        deadline = time.monotonic() + 60
-        while any(busy := [self.metric(f"inferd_{gauge}") for gauge in gauges]):
-            assert time.monotonic() < deadline, dict(zip(gauges, busy, strict=True))
-            time.sleep(0.05)
+        wait_for(lambda: not any(self.metric(f"inferd_{gauge}") for gauge in gauges))
+
+
+class Server(HttpClient, ServerProcess):
+    """Starts at once; `with` or `wait_ready` waits for it."""
+
+    def __init__(self, model, *flags, env=None):
+        flags = [str(flag) for flag in flags]
+        if not any(
+            flag.replace("_", "-").startswith(("--kvd", "--kv-offloading-size", "--kv-transfer")) for flag in flags
+        ):
+            flags += ["--kv-offloading-size", "0.125"]
+        super().__init__([str(model), *SMALL, *flags], env=_environment() | (env or {}))
+
+    def wait_ready(self, timeout_s=TIMEOUT_S):
+        return super().wait_ready(timeout_s)
+
+    def kill(self):
+        """kill -9 of the text process. Returns when its children are gone too."""
+        return self.stop(signal.SIGKILL)
+
+
+class Kvd:
+    """A `kvd serve` in a folder of its own, for servers to attach to and to outlive them."""
+
+    def __init__(self, *flags):
+        self.directory = Path(tempfile.mkdtemp(prefix="kvd-test-", dir="/dev/shm"))
+        self._command = [sys.executable, "-m", "kvd", "serve", "--dir", str(self.directory), *map(str, flags)]
+        self._start()
+
+    def status(self):
+        """None while the daemon is not there."""
+        try:
+            with Admin(self.directory) as admin:
+                return admin.ask(GetStatus(), Status)
+        except KvdError:
+            assert self._process.poll() is None
+            return None
+
+    def restart(self):
+        """After kill -9."""
+        self._kill()
+        self._start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._kill()
+        shutil.rmtree(self.directory)
+
+    def _start(self):
+        self._process = subprocess.Popen(self._command, env=_environment())
+        wait_for(self.status)
+
+    def _kill(self):
+        self._process.kill()
+        self._process.wait()
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def _environment():
+    """Lets a child import the checkout where it is not installed."""
+    path = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path)}

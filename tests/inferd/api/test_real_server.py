@@ -1,0 +1,247 @@
+"""One real server on a tiny hybrid model with MTP. Its weights are random, so only the grammar makes replies valid."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+from pathlib import Path
+
+import aiohttp
+import pytest
+from click.testing import CliRunner
+
+from inferd.cli import main
+from tests.support.server import Kvd, Server, wait_for
+from tests.support.tokenizers import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the official client says of /v1/completions.
+
+ASK = {"model": "tiny", "messages": [{"role": "user", "content": "the weather"}]}
+PROPERTIES = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city", "days"], "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "tides")]
+
+
+def token(text):
+    return str(pretrained("qwen").convert_tokens_to_ids(text))
+
+
+def valid(text):
+    value = json.loads(text)
+    return value.keys() == {"city", "days"} and len(value["city"]) <= 6 and 1 <= value["days"] <= 9
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_hybrid_model(tmp_path_factory.mktemp("model"), "qwen", TOOL_TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def kvd(tmp_path_factory):
+    with Kvd("--ram", "128M", "--disk", tmp_path_factory.mktemp("disk"), "--disk-size", "256M") as kvd:
+        yield kvd
+
+
+@pytest.fixture(scope="module")
+def server(folder, kvd):
+    flags = ["--load_format=dummy", "--served-model-name", "tiny", "--tool-call-parser", "qwen3_coder"]
+    flags += ["--speculative-config", '{"method":"mtp","num_speculative_tokens":2}', "--max-num-seqs", 64]
+    with Server(folder, "--kvd", kvd.directory, *flags) as server:
+        yield server
+    assert server.process.returncode == 0 and "Traceback" not in server.log, server.log
+
+
+@pytest.fixture
+def client(server):
+    with pytest.importorskip("openai").OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def test_the_official_client(client):
+    openai = pytest.importorskip("openai")
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
+    ask = ASK | {"max_completion_tokens": 6, "n": 2, "seed": 1, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**ask)
+    with client.chat.completions.stream(**ask, stream_options={"include_usage": True}) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        streamed = stream.current_completion_snapshot
+    for reply in (whole, *chunks[-1:]):
+        type(reply).model_validate(reply.model_dump())
+    texts = [choice.message.content for choice in whole.choices]
+    assert texts == [choice.message.content for choice in streamed.choices] and texts[0] != texts[1]
+    assert whole.usage == chunks[-1].usage and whole.usage.completion_tokens == 12
+    assert [len(entry.top_logprobs) for entry in whole.choices[0].logprobs.content] == [2] * 6
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(**ASK | {"model": "other"})
+    with pytest.raises(openai.BadRequestError) as refused:
+        client.completions.create(model="tiny", prompt="a", max_tokens=20_000)
+    assert refused.value.code == "context_length_exceeded"
+
+
+def test_the_official_async_client(server):
+    openai = pytest.importorskip("openai")
+
+    async def ask():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+            fields = {"model": "tiny", "prompt": "the city", "temperature": 0, "max_tokens": 8}
+            whole, stream = await asyncio.gather(
+                *(client.completions.create(**fields, stream=s) for s in (False, True))
+            )
+            assert whole.choices[0].text == "".join([chunk.choices[0].text async for chunk in stream])
+            chat = await client.chat.completions.create(**ASK, max_tokens=3, logit_bias={token("X"): 100})
+            assert chat.choices[0].message.content == "XXX"
+
+    asyncio.run(ask())
+
+
+def test_echo_gives_a_prompt_the_scores_that_its_tokens_had_when_generated(server):
+    first = server.complete([5, 6, 7], 6, logprobs=1)
+    again = server.complete([5, 6, 7, *first.tokens], 0, logprobs=1, echo=True)
+    scores = [answer.choice["logprobs"]["token_logprobs"] for answer in (first, again)]
+    assert scores[1][0] is None and scores[1][3:] == pytest.approx(scores[0], abs=1e-3)
+
+
+def test_tool_choice_is_enforced_under_mtp(server, client):
+    drafted = server.metric("inferd_draft_tokens_total")
+    ask = ASK | {"tools": TOOLS, "n": 3, "seed": 0, "max_tokens": 300}
+    eager = {token("<tool_call>"): 100}
+    cases = [
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {"weather", "tides"}),
+        ({"tool_choice": {"type": "function", "function": {"name": "tides"}}}, {"tides"}),
+        ({"tool_choice": "auto", "parallel_tool_calls": False, "logit_bias": eager}, {"weather", "tides"}),
+    ]
+    for fields, names in cases:
+        bias = fields.pop("logit_bias", {}) | {token("<think>"): -100}
+        for choice in client.chat.completions.create(**ask, **fields, logit_bias=bias).choices:
+            (call,) = choice.message.tool_calls
+            assert (
+                choice.finish_reason == "tool_calls" and call.function.name in names and valid(call.function.arguments)
+            )
+    refused = client.chat.completions.create(**ask | {"max_tokens": 4}, tool_choice="none", logit_bias=eager)
+    assert not any(choice.message.tool_calls or "<tool_call>" in choice.message.content for choice in refused.choices)
+    assert server.metric("inferd_draft_tokens_total") > drafted
+
+
+def test_parallel_calls_reach_the_official_clients_stream(client):
+    bias = {token("<think>"): -100, token("<|im_end|>"): -100, token("<|endoftext|>"): -100}
+    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "seed": 0, "max_tokens": 230, "logit_bias": bias}
+    with client.chat.completions.stream(**ask) as stream:
+        list(stream)
+        choice = stream.current_completion_snapshot.choices[0]
+    calls = choice.message.tool_calls
+    assert choice.finish_reason == "length" and len({call.id for call in calls}) == len(calls) >= 2
+    assert all(valid(call.function.arguments) for call in calls)
+
+
+def test_response_format_is_enforced_after_reasoning(client):
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA, "strict": True}}
+    ask = ASK | {"seed": 0, "n": 3, "reasoning_effort": "low", "logit_bias": {token("</think>"): 4}}
+    choices = client.chat.completions.create(**ask, response_format=wanted).choices
+    assert all(choice.finish_reason == "stop" and valid(choice.message.content) for choice in choices)
+    assert any(getattr(choice.message, "reasoning_content", None) for choice in choices)
+    ask["logit_bias"] |= {token('"'): 6, token("}"): 6}
+    for choice in client.chat.completions.create(**ask, response_format={"type": "json_object"}).choices:
+        assert isinstance(json.loads(choice.message.content), dict)
+
+
+def test_200_streams_of_which_a_third_are_dropped(server, kvd):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 150)) for _ in range(10)]
+    expected = [server.complete(prompt, 12, cache_salt="solo").tokens for prompt in prompts]
+
+    async def stream(session, index, dropped):
+        body = {"prompt": prompts[index % 10], "max_tokens": 2000 if dropped else 12, "cache_salt": str(index % 70)}
+        body |= {"temperature": 0, "ignore_eos": True, "stream": True, "return_token_ids": True}
+        tokens, patience = [], rng.randint(1, 12)
+        async with session.post(f"{server.url}/v1/completions", json=body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    tokens += json.loads(line[6:])["choices"][0]["token_ids"]
+                if dropped and len(tokens) >= patience:
+                    return
+        assert tokens == expected[index % 10]
+
+    async def client(session, index, dropped):
+        # Half of those that leave do so early: while queued, loading or prefilling.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stream(session, index, dropped), rng.random() / 2 if dropped and index % 2 else None)
+
+    async def crowd():
+        leavers = set(rng.sample(range(200), 67))
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await asyncio.gather(*(client(session, index, index in leavers) for index in range(200)))
+
+    finished = server.metric("inferd_requests_finished_total", reason="length")
+    asyncio.run(crowd())
+    server.wait_idle()
+    assert server.metric("inferd_requests_finished_total", reason="length") == finished + 133
+    wait_for(lambda: not (status := kvd.status()).leases and not status.reserved_objects)
+
+
+def test_bench_times_each_tier_and_a_multi_turn_load(server, kvd):
+    def bench(*arguments):
+        result = CliRunner().invoke(main, ["bench", *arguments, "--url", server.url, "--json"])
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)
+
+    rows = bench("first-token", "--lengths", "200", "--repeats", "1", "--kvd", str(kvd.directory))
+    assert [(row["tier"], row["cached_tokens"]) for row in rows] == [
+        ("recompute", 0),
+        ("gpu", 192),
+        ("ram", 192),
+        ("disk", 192),
+    ]
+    load = ["multi-turn", "--chats", "3", "--turns", "2", "--first-len", "128", "--output-len", "3"]
+    by_ids = bench(*load, "--vocab-size", "256")
+    assert (by_ids["requests"], by_ids["prompt_tokens"], by_ids["cached_tokens"]) == (
+        6,
+        3 * (2 * 128 + 3 + 64),
+        3 * 128,
+    )
+    assert bench(*load)["cached_tokens"] >= 3 * 128
+
+
+def test_broken_http_leaves_no_traceback(server):
+    host, port = server.url.removeprefix("http://").split(":")
+    packed = b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Encoding: gzip\r\nContent-Length: 5\r\n\r\nplain"
+    for request in (b"\x16\x03\x01 not HTTP\r\n\r\n", packed):
+        with socket.create_connection((host, port), timeout=30) as connection:
+            connection.sendall(request)
+            assert b" 400 " in connection.recv(100)
+    assert server.request("/health")[0] == 200 and "Traceback" not in server.log
+
+
+def test_the_text_process_has_no_torch(server):
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_sigterm_drains(server):
+    """Ends the server, so it comes last."""
+    stream = server.stream("/v1/completions", {"prompt": [1], "max_tokens": 100, "ignore_eos": True})
+    next(stream)
+    server.process.send_signal(signal.SIGTERM)
+    wait_for(lambda: server.request("/health")[0] == 503)
+    assert list(stream)[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.process.wait(60) == 0
+
+
+def test_when_the_engine_dies_requests_fail_and_the_server_exits(folder, tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(tmp_path / "notify"))
+        systemd.settimeout(60)
+        env = {"NOTIFY_SOCKET": str(tmp_path / "notify"), "WATCHDOG_USEC": "60000000"}
+        with Server(
+            folder, "--load-format", "dummy", "--skip-tokenizer-init", "--kv-offloading-size", 0, env=env
+        ) as server:
+            assert [systemd.recv(99), systemd.recv(99)] == [b"READY=1", b"WATCHDOG=1"]
+            stream = server.stream("/v1/completions", {"prompt": [1], "max_tokens": 10_000, "ignore_eos": True})
+            next(stream)
+            pid = server.process.pid
+            (engine,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+            os.kill(int(engine), signal.SIGKILL)
+            assert "was killed" in list(stream)[-1]["error"]["message"]
+            assert server.process.wait(10) == 1
+    assert "Error: the engine's process was killed" in server.log and "Traceback" not in server.log
