@@ -63,7 +63,9 @@ def started(shape: str, **settings: Any) -> Iterator[Engine]:
 
 
 def submit(engine: Engine, tokens: int, max_tokens: int) -> int:
-    request = Request(id=next(_ids), prompt=random.choices(range(engine.info.vocab_size), k=tokens), max_tokens=max_tokens)
+    request = Request(
+        id=next(_ids), prompt=random.choices(range(engine.info.vocab_size), k=tokens), max_tokens=max_tokens
+    )
     engine.add(request)
     return request.id
 
@@ -140,7 +142,9 @@ def step_bytes(engine: Engine, shape: str, seqs: int) -> float:
     """Weights once, keys and values once, and states read and written. Of experts, one sequence's share."""
     plan, config = engine.worker.plan, shapes.SHAPES[shape]
     text = config.get("text_config", config)
-    weights = plan.fixed["weights"] - (0 if config["tie_word_embeddings"] else 2 * text["vocab_size"] * text["hidden_size"])
+    weights = plan.fixed["weights"] - (
+        0 if config["tie_word_embeddings"] else 2 * text["vocab_size"] * text["hidden_size"]
+    )
     if experts := text.get("num_experts"):
         assert seqs == 1
         method = config.get("quantization_config", {}).get("quant_method")

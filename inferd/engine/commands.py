@@ -34,19 +34,25 @@ class Chunk(msgspec.Struct, kw_only=True):
     """The tokens that follow the first of `tokens`, when prompt logprobs are wanted."""
 
 
+class Masks(msgspec.Struct, tag=True):
+    """What grammars allow. Sent on its own, it completes the decode step that awaits it."""
+
+    bits: bytes = b""
+    rows: list[int] = []
+    """For each sampled position, its row in `bits` or -1. Empty when no grammar applies."""
+
+
 class Step(msgspec.Struct, kw_only=True):
     number: int = 0
     table_edits: list[tuple[int, int, int, int]] = []
     """(group, row, block, page). They are applied in stream order, so never under a step that is running."""
-    masks: bytes = b""
-    mask_rows: list[int] = []
-    """For each sampled position, its row in `masks` or -1. Empty when no grammar applies."""
     top_logprobs: int | None = None
 
 
 class Prefill(Step, tag=True):
     joins: list[Join]
     chunks: list[Chunk]
+    masks: Masks = msgspec.field(default_factory=Masks)
 
 
 class Decode(Step, tag=True):
@@ -54,14 +60,8 @@ class Decode(Step, tag=True):
     state_slots: list[int]
     snapshot_slots: list[int]
     drafts: int
-    drafted: bool = False
-    """A `Draft` has already made this step's drafts."""
-
-
-class Draft(msgspec.Struct, tag=True):
-    """The first half of a step whose grammar masks depend on its drafts."""
-
-    step: Decode
+    awaits_masks: bool = False
+    """Masks depend on the tokens of the step before and on the drafts. They are made during the forward pass."""
 
 
 @dataclass
@@ -134,4 +134,4 @@ class Exit(msgspec.Struct, tag=True):
     pass
 
 
-Command = Prefill | Decode | Draft | TransferCommand | Exit
+Command = Prefill | Decode | Masks | TransferCommand | Exit

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from inferd.config import EngineConfig
-from inferd.engine.commands import Decode, Draft, TransferCommand
+from inferd.engine.commands import Decode, Prefill, StepResult, TransferCommand
 from inferd.engine.execution.place import choose_device
 from inferd.engine.execution.results import Pending
 from inferd.engine.execution.worker import Worker
 from inferd.engine.lifeline import fail
 from inferd.engine.messages import EngineInfo, Output, Request, Stats
 from inferd.engine.ranks import Followers, leader_place
-from inferd.engine.scheduling.batching import Batch
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
@@ -50,7 +49,9 @@ class Engine:
             vocab_size=plan.spec.vocab_size,
             device=device.type,
         )
-        self._pending: deque[Pending] = deque()
+        self._pending: deque[Pending[StepResult]] = deque()
+        self._drafts: Pending[list[list[int]]] | None = None
+        """Of a step that awaits its masks."""
         self._outputs: list[Output] = []
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
@@ -93,15 +94,21 @@ class Engine:
         return outputs
 
     def launch(self) -> bool:
-        """Starts a step, if one can be started."""
+        """Starts or completes a step, if it can."""
+        if self._drafts is not None:
+            return self._launch_masks(self._drafts)
         batch = self.scheduler.schedule() if self._changed else None
         self._changed = batch is not None
         if batch is None:
             return False
-        if any(entry.seq.matcher and entry.samples for entry in batch.entries):
-            self.scheduler.add_masks(batch, self._drafts_of(batch))
-        self._followers.send(batch.step)
-        self._pending.append(self.worker.launch(batch.step))
+        step = batch.step
+        if isinstance(step, Prefill):
+            step.masks = batch.masks([[] for _ in batch.entries])
+        self._followers.send(step)
+        if isinstance(step, Decode) and step.awaits_masks:
+            self._drafts = self.worker.launch_without_masks(step)
+        else:
+            self._pending.append(self.worker.launch(step))
         return True
 
     def reset_prefix_cache(self) -> None:
@@ -124,13 +131,14 @@ class Engine:
             raise GrammarError("a grammar needs a tokenizer, and the server was started without one")
         return self._grammars.result().matcher(request.grammar, request.stop_token_ids)
 
-    def _drafts_of(self, batch: Batch) -> list[list[int]]:
-        step = batch.step
-        if not isinstance(step, Decode) or not step.drafts:
-            return [[] for _ in batch.entries]
-        self._followers.send(Draft(step))
-        step.drafted = True
-        return self.worker.draft(Draft(step)).tolist()
+    def _launch_masks(self, drafts: Pending[list[list[int]]]) -> bool:
+        if self._pending or not drafts.is_done():
+            return False
+        masks = self.scheduler.in_flight[0].masks(drafts.result())
+        self._followers.send(masks)
+        self._pending.append(self.worker.launch_masks(masks))
+        self._drafts = None
+        return True
 
     def _send(self, command: TransferCommand) -> None:
         self._followers.send(command)

@@ -82,7 +82,8 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
         config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[device_type],
         config.num_speculative_tokens,
     )
-    for _ in range(2):  # Lower limits need less scratch, which the second pass gives to the cache.
+    for _ in range(2):  # Fewer sequences need less scratch, which the second pass gives to the cache.
+        limits = dataclasses.replace(asked, max_seqs=limits.max_seqs)
         fixed = _fixed_bytes(source, layout, limits, device_type)
         cache_bytes = usable_bytes - sum(fixed.values())
         wanted_bytes = config.kv_cache_memory_bytes

@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from inferd.config import EngineConfig
-from inferd.engine.commands import Command, Decode, Done, Draft, Exit, Prefill
+from inferd.engine.commands import Command, Decode, Done, Exit, Masks, Prefill
 from inferd.engine.execution.place import Place, choose_device, ranks_share_a_gpu
 from inferd.engine.execution.worker import Worker
 from inferd.engine.lifeline import fail, set_up_process
@@ -162,10 +162,12 @@ def _obey(link: Connection, worker: Worker) -> None:
             match command := decoder.decode(link.recv_bytes()):
                 case Exit():
                     return
+                case Decode(awaits_masks=True):
+                    worker.launch_without_masks(command)
                 case Prefill() | Decode():
                     worker.launch(command)
-                case Draft():
-                    worker.draft(command)
+                case Masks():
+                    worker.launch_masks(command)
                 case _:
                     worker.transfer(command)
         for done in worker.poll():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import mmap
 import time
 from dataclasses import dataclass, field
 
@@ -37,6 +38,10 @@ class Driver:
         self.engine.add(request)
         return request.id
 
+    def follow(self, prompt, max_tokens=8, **settings):
+        """Submits, and also gives the scheduler's view of the request."""
+        return self.submit(prompt, max_tokens, **settings), self.engine.scheduler.admission.waiting[-1]
+
     def turn(self):
         for output in self.engine.collect():
             reply = self.replies[output.id]
@@ -71,6 +76,26 @@ class Driver:
     def pool(self, name):
         cache = self.engine.scheduler.cache
         return next(pool for group, pool in zip(cache.groups, cache.pools, strict=True) if group.name == name)
+
+    def cached(self, seq, group, block):
+        """The engine's own copy of a published block or snapshot, by tensor."""
+        names = [group.name for group in self.engine.worker.plan.spec.groups]
+        tensors, unit = self.engine.worker.space.storage[names.index(group)], self.pool(group).find(seq.keys[block])
+        assert unit, (group, block)
+        return {
+            name: (tensor[unit] if name == "hidden" else tensor[:, unit]).clone() for name, tensor in tensors.items()
+        }
+
+    def damage(self, kvd, seq, group, block):
+        """Flips a bit of an object in kvd's shared memory, in the last head that the engine's own rank holds."""
+        content = next(iter(self.cached(seq, group, block).values())).flatten()[-8:].cpu().numpy().tobytes()
+        for path in kvd.iterdir():
+            if path.is_file() and path.stat().st_size > 1 << 20:
+                with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+                    if (at := memory.find(content)) >= 0:
+                        memory[at] ^= 1
+                        return
+        raise AssertionError("the object is not in kvd")
 
     def poison(self):
         """Empties the engine's own cache and fills all of its memory with NaN."""

@@ -1,11 +1,12 @@
 """Draft, verify and accept, for a batch of running sequences. On a GPU these replay as CUDA graphs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from inferd.engine.commands import Decode, StepResult
+from inferd.engine.commands import Decode, Masks, StepResult
 from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
 from inferd.engine.execution.workspace import Workspace, aligned_length
 from inferd.models.batch import Batch
@@ -13,6 +14,15 @@ from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd_kernels.sampling import top_logprobs
 
 _Stage = Callable[[int, int], None]
+
+
+class _Pass(NamedTuple):
+    """What a forward pass leaves for acceptance."""
+
+    starts: torch.Tensor
+    tokens: torch.Tensor
+    hidden: torch.Tensor
+    batch: Batch
 
 
 class Decoder:
@@ -27,6 +37,7 @@ class Decoder:
         self._outputs = torch.zeros(limits.max_decode_tokens + 2 * limits.max_seqs, dtype=torch.int32, device=device)
         self._logits = torch.empty(limits.max_decode_tokens, space.plan.spec.vocab_size, device=device)
         self._counting = torch.arange(limits.max_decode_tokens, dtype=torch.int32, device=device)
+        self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
 
     def warm_up(self, size: int, pool: tuple[int, int] | None) -> None:
@@ -34,28 +45,35 @@ class Decoder:
         drafts = self._space.plan.limits.drafts_for(size)
         self._inputs[:3] = 0
         self._inputs[3] = -1
-        for stage in [self._draft, self._verify] if drafts else [self._verify]:
+        stages = [self._draft, self._verify, self._accept][0 if drafts else 1 :]
+        for stage in stages:
             stage(size, drafts)
-            if pool is not None:
-                graph = self._graphs[stage, size] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")  # kvd's client has a thread of its own.
-                stage(size, drafts)
-                graph.capture_end()
+        for stage in stages if pool is not None else []:
+            graph = self._graphs[stage, size] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # kvd's client has a thread of its own.
+            stage(size, drafts)
+            graph.capture_end()
 
     def draft(self, step: Decode) -> torch.Tensor:
-        """Returns the buffer [rows, drafts] from which `verify` takes its drafts."""
+        """Starts a step. Returns the buffer [rows, drafts] from which `verify` takes its drafts."""
         self._space.edit_tables(step)
-        size = self._upload(step)
+        inputs = np.zeros(self._inputs.shape, np.int32)
+        inputs[:3, : len(step.rows)] = step.rows, step.state_slots, step.snapshot_slots
+        inputs[3] = -1
+        self._inputs.copy_(self._space.staged(inputs), non_blocking=True)
         if step.drafts:
-            self._run(self._draft, size, step.drafts)
+            self._run(self._draft, step)
         return self._drafts_of(len(step.rows), step.drafts)
 
-    def verify(self, step: Decode) -> Pending:
-        if step.drafted:
-            self._upload(step)
-        self._space.load_masks(step)
+    def verify(self, step: Decode) -> None:
+        self._run(self._verify, step)
+
+    def accept(self, step: Decode, masks: Masks) -> Pending[StepResult]:
+        if masks.bits:
+            self._space.load_masks(masks)
+            self._inputs[3, : len(masks.rows)].copy_(self._space.staged(np.array(masks.rows)), non_blocking=True)
+        self._run(self._accept, step)
         count, width = len(step.rows), step.drafts + 1
-        self._run(self._verify, self._padded(count), step.drafts)
         tensors = {"rows": self._outputs_of(count, width)}
         if step.top_logprobs is not None:
             scores = top_logprobs(self._logits[: count * width], tensors["rows"][:, 2:].flatten(), step.top_logprobs)
@@ -71,22 +89,14 @@ class Decoder:
 
         return Pending(tensors, read)
 
-    def _padded(self, count: int) -> int:
-        return self._space.plan.limits.batch_size_for(count) if self._space.device.type == "cuda" else count
-
-    def _upload(self, step: Decode) -> int:
-        inputs = np.zeros(self._inputs.shape, np.int32)
-        inputs[:3, : len(step.rows)] = step.rows, step.state_slots, step.snapshot_slots
-        inputs[3] = -1
-        inputs[3, : len(step.mask_rows)] = step.mask_rows
-        self._inputs.copy_(self._space.staged(inputs), non_blocking=True)
-        return self._padded(len(step.rows))
-
-    def _run(self, stage: _Stage, size: int, drafts: int) -> None:
+    def _run(self, stage: _Stage, step: Decode) -> None:
+        size = len(step.rows)
+        if self._space.device.type == "cuda":
+            size = self._space.plan.limits.batch_size_for(size)
         if graph := self._graphs.get((stage, size)):
             graph.replay()
         else:
-            stage(size, drafts)
+            stage(size, step.drafts)
 
     def _drafts_of(self, size: int, drafts: int) -> torch.Tensor:
         return self._drafts[: size * drafts].view(size, drafts)
@@ -113,10 +123,9 @@ class Decoder:
         space, width = self._space, drafts + 1
         rows, state_slots, snapshot_slots = self._inputs[:3, :size]
         starts, tokens = space.lengths[rows], space.tokens[rows]
-        positions, drafted = starts, None
+        positions = starts
         if drafts:
-            drafted = self._drafts_of(size, drafts)
-            tokens = torch.cat([tokens[:, None], drafted], 1).flatten()
+            tokens = torch.cat([tokens[:, None], self._drafts_of(size, drafts)], 1).flatten()
             positions = (starts[:, None] + self._counting[:width]).flatten()
         groups = space.plan.spec.groups
         attention = {groups[index].name: paged.decode(rows, starts, width) for index, paged in space.attention.items()}
@@ -124,32 +133,29 @@ class Decoder:
         batch = Batch(positions, attention, gdn)
 
         hidden = space.model.forward(tokens, batch)
-        logits = space.model.logits(hidden)
-        self._logits[: size * width] = logits
-        mask_rows = self._inputs[3, : size * width]
+        self._logits[: size * width] = space.model.logits(hidden)
+        self._passes[size] = _Pass(starts, tokens, hidden.view(size, width, -1), batch)
+
+    def _accept(self, size: int, drafts: int) -> None:
+        space, width, done = self._space, drafts + 1, self._passes[size]
+        rows, starts = self._inputs[0, :size], done.starts
+        logits, mask_rows = self._logits[: size * width], self._inputs[3, : size * width]
+        drafted = self._drafts_of(size, drafts) if drafts else None
         sampled, accepted, finite = space.sampler.sample(logits, rows, starts, drafted, space.masks, mask_rows)
         space.agree(sampled, accepted)
-        if gdn:
-            gdn.commit(accepted)
+        if done.batch.gdn:
+            done.batch.gdn.commit(accepted)
 
         torch.cat([finite.int()[:, None], accepted[:, None], sampled], 1, out=self._outputs_of(size, width))
         space.lengths[rows] = (starts + accepted) * (rows != 0)
         space.tokens[rows] = sampled[self._counting[:size], accepted - 1] if drafts else sampled[:, 0]
         if space.drafts_group is not None:
-            self._follow_target(space.drafts_group, rows, starts, accepted, tokens, hidden.view(size, width, -1), batch)
+            self._follow_target(space.drafts_group, rows, accepted, done)
 
-    def _follow_target(
-        self,
-        group: int,
-        rows: torch.Tensor,
-        starts: torch.Tensor,
-        accepted: torch.Tensor,
-        tokens: torch.Tensor,
-        hidden: torch.Tensor,
-        batch: Batch,
-    ) -> None:
+    def _follow_target(self, group: int, rows: torch.Tensor, accepted: torch.Tensor, done: _Pass) -> None:
         """Rewrites the MTP entries from the target's true hidden states. Those of rejected drafts lie past the end."""
         space, each = self._space, self._counting[: len(rows)]
+        starts, tokens, hidden, batch = done
         assert space.model.mtp is not None
         previous = torch.cat([space.hidden[rows, None], hidden[:, :-1]], 1)
         space.model.mtp.write_kv(tokens, previous.flatten(0, 1), batch)

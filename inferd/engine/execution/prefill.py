@@ -15,7 +15,7 @@ from inferd_kernels.gdn import GdnSequence
 from inferd_kernels.sampling import top_logprobs
 
 
-def run_prefill(space: Workspace, step: Prefill) -> Pending:
+def run_prefill(space: Workspace, step: Prefill) -> Pending[StepResult]:
     for join in step.joins:
         space.join(join)
     space.edit_tables(step)
@@ -71,12 +71,12 @@ def _sample(
 ) -> dict[str, torch.Tensor]:
     """`ends` pairs each chunk that ends its prompt with its last row in `hidden`."""
     chunks = [step.chunks[index] for index, _ in ends]
-    space.load_masks(step)
+    space.load_masks(step.masks)
     rows, starts, lasts, mask_rows = space.upload(
         [chunk.row for chunk in chunks],
         [chunk.start + len(chunk.tokens) - 1 for chunk in chunks],
         [last for _, last in ends],
-        step.mask_rows or [-1] * len(chunks),
+        step.masks.rows or [-1] * len(chunks),
     )
     logits = space.model.logits(hidden[lasts])
     tokens, _, finite = space.sampler.sample(logits, rows, starts, None, space.masks, mask_rows)

@@ -1,17 +1,19 @@
 """A step's result on its way from the device."""
 
 from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 import torch
 
-from inferd.engine.commands import StepResult
 from inferd.engine.messages import Logprobs
 
+Result = TypeVar("Result")
 
-class Pending:
+
+class Pending(Generic[Result]):
     """Copies tensors to the host behind the step, and reads them once they are there."""
 
-    def __init__(self, tensors: dict[str, torch.Tensor], read: Callable[[dict[str, list]], StepResult]) -> None:
+    def __init__(self, tensors: dict[str, torch.Tensor], read: Callable[[dict[str, list]], Result]) -> None:
         self._read = read
         self._tensors = {name: tensor.to("cpu", non_blocking=True, copy=True) for name, tensor in tensors.items()}
         self.event: torch.cuda.Event | None = None
@@ -22,7 +24,7 @@ class Pending:
     def is_done(self) -> bool:
         return self.event is None or self.event.query()
 
-    def result(self) -> StepResult:
+    def result(self) -> Result:
         if self.event is not None:
             self.event.synchronize()
         return self._read({name: tensor.tolist() for name, tensor in self._tensors.items()})

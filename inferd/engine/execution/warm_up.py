@@ -13,8 +13,9 @@ from inferd_kernels.moe import WARM_UP_TOKENS
 
 def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> None:
     limits = space.plan.limits
-    for attention in space.attention.values():
-        attention.warm_up()
+    for index, attention in space.attention.items():
+        if index != space.drafts_group:
+            attention.warm_up()
     largest = min(limits.max_batched_tokens, limits.max_seqs * limits.max_model_len)
     _prefill(space, largest, -(-largest // limits.max_model_len))
     _prefill(space, min(largest, 16 * limits.max_seqs), min(largest, limits.max_seqs))

@@ -8,7 +8,7 @@ from collections import deque
 import torch
 
 from inferd.config import EngineConfig
-from inferd.engine.commands import Decode, Done, Draft, Prefill, TransferCommand
+from inferd.engine.commands import Decode, Done, Masks, Prefill, StepResult, TransferCommand
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.offload import Offload, kvd_groups
 from inferd.engine.execution.place import Place, ranks_share_a_gpu, usable_bytes
@@ -52,19 +52,24 @@ class Worker:
             raise
 
     @torch.inference_mode()
-    def launch(self, step: Prefill | Decode) -> Pending:
+    def launch(self, step: Prefill | Decode) -> Pending[StepResult]:
         if isinstance(step, Prefill):
-            pending = run_prefill(self.space, step)
-        else:
-            if not step.drafted:
-                self.decoder.draft(step)
-            pending = self.decoder.verify(step)
-        self._events.append((step.number, pending.event))
-        return pending
+            return self._launched(step, run_prefill(self.space, step))
+        self.decoder.draft(step)
+        self.decoder.verify(step)
+        return self._launched(step, self.decoder.accept(step, Masks()))
 
     @torch.inference_mode()
-    def draft(self, command: Draft) -> torch.Tensor:
-        return self.decoder.draft(command.step)
+    def launch_without_masks(self, step: Decode) -> Pending[list[list[int]]]:
+        """Gives each row's drafts while the forward pass runs. `launch_masks` must come before any other step."""
+        drafts = Pending({"drafts": self.decoder.draft(step)}, lambda values: values["drafts"])
+        self.decoder.verify(step)
+        self._awaiting_masks = step
+        return drafts
+
+    @torch.inference_mode()
+    def launch_masks(self, masks: Masks) -> Pending[StepResult]:
+        return self._launched(self._awaiting_masks, self.decoder.accept(self._awaiting_masks, masks))
 
     def transfer(self, command: TransferCommand) -> None:
         assert self.offload is not None
@@ -75,6 +80,10 @@ class Worker:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _launched(self, step: Prefill | Decode, pending: Pending[StepResult]) -> Pending[StepResult]:
+        self._events.append((step.number, pending.event))
+        return pending
 
     def _start(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
         shard = Shard(place.rank, place.size)

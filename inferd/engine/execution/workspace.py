@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed
 
-from inferd.engine.commands import Join, Step
+from inferd.engine.commands import Join, Masks, Step
 from inferd.engine.planning import Plan
 from inferd.models.cache_groups import AttentionGroup
 from inferd.models.family import Model
@@ -110,10 +110,10 @@ class Workspace:
             where_on_device, pages_on_device = self.upload(flat, pages)
             self.tables.view(-1)[where_on_device] = pages_on_device
 
-    def load_masks(self, step: Step) -> None:
-        if step.masks:
-            masks = self.staged(np.frombuffer(step.masks, np.int32))
-            self.masks.view(-1)[: len(masks)].copy_(masks, non_blocking=True)
+    def load_masks(self, masks: Masks) -> None:
+        if masks.bits:
+            bits = self.staged(np.frombuffer(masks.bits, np.int32))
+            self.masks.view(-1)[: len(bits)].copy_(bits, non_blocking=True)
 
     def agree(self, *tensors: torch.Tensor) -> None:
         """Rank 0's choice of tokens holds for all, even if their processors round differently."""

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from inferd.engine.commands import Chunk, Decode, Prefill
+import numpy as np
+
+from inferd.engine.commands import Chunk, Decode, Masks, Prefill
 from inferd.engine.limits import Limits
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.publisher import Publisher
@@ -12,6 +14,8 @@ from inferd.models.cache_groups import BLOCK_TOKENS
 _OWN_TAIL_TOKENS = 1024
 """From this length on, a prompt's tail after its resume point is a chunk of its own. A restored run computes just that
 chunk, with the same kernels on the same shapes, so it agrees to the bit. Below it, the extra pass would show."""
+_CUT_MULTIPLES = (1024, BLOCK_TOKENS)
+"""Where a prompt is best cut: the fastest attention kernel takes whole runs of 1,024 tokens."""
 
 
 @dataclass
@@ -32,6 +36,18 @@ class Batch:
     step: Prefill | Decode
     entries: list[Entry]
 
+    def masks(self, drafts: list[list[int]]) -> Masks:
+        """What the grammars allow, once all earlier steps are committed. `drafts` has a list for each entry."""
+        bits: list[np.ndarray] = []
+        rows: list[int] = []
+        for entry, drafted in zip(self.entries, drafts, strict=True):
+            if entry.samples and entry.seq.matcher and entry.seq.phase is not Phase.ENDED:
+                rows += range(len(bits), len(bits) + len(drafted) + 1)
+                bits += list(entry.seq.matcher.masks(drafted))
+            elif entry.samples:
+                rows += [-1] * (len(drafted) + 1)
+        return Masks(np.array(bits, np.int32).tobytes(), rows)
+
 
 class Batcher:
     def __init__(self, limits: Limits, cache: Cache, publisher: Publisher, running: list[Sequence]) -> None:
@@ -44,8 +60,6 @@ class Batcher:
 
     def decode(self) -> Batch | None:
         ready = [seq for seq in self._running if seq.phase is Phase.DECODE]
-        if any(seq.matcher and seq.home.steps_in_flight for seq in ready):
-            return None  # A grammar's next mask depends on the token in flight.
         ready = [seq for seq in ready if seq.generated + seq.home.samples_in_flight < seq.request.max_tokens]
         if not ready:
             return None
@@ -58,6 +72,7 @@ class Batcher:
             self._cache.grow(seq.home, end)
 
         step = Decode(rows=[], state_slots=[], snapshot_slots=[], drafts=drafts)
+        step.awaits_masks = any(seq.matcher for seq in ready)
         entries = []
         for seq in ready:
             home, entry = seq.home, Entry(seq, drafts + 1)
@@ -100,11 +115,11 @@ class Batcher:
                 self.short_of_pages |= not home.steps_in_flight
                 return None
             end = reach
-        if end < len(seq.tokens):
-            if end // BLOCK_TOKENS > start // BLOCK_TOKENS:
-                end -= end % BLOCK_TOKENS
-            elif step.chunks:
+        if end < len(seq.tokens) and end != tail:
+            cuts = [end - end % multiple for multiple in _CUT_MULTIPLES if end - end % multiple > start]
+            if not cuts and step.chunks:
                 return None
+            end = cuts[0] if cuts else end
 
         entry = Entry(seq, 0)
         if self._cache.state is not None:

@@ -3,8 +3,6 @@
 import itertools
 from collections import deque
 
-import numpy as np
-
 from inferd.engine.commands import Decode, Prefill, StepResult
 from inferd.engine.limits import STEPS_IN_FLIGHT, Limits
 from inferd.engine.messages import Logprobs, Output, Stats
@@ -58,20 +56,6 @@ class Scheduler:
             self._last_was_prefill = isinstance(batch.step, Prefill)
             self.in_flight.append(batch)
         return batch
-
-    def add_masks(self, batch: Batch, drafts: list[list[int]]) -> None:
-        """Puts the grammars' masks into a step. `drafts` has a list for each entry."""
-        step, masks = batch.step, []
-        for index, entry in enumerate(batch.entries):
-            if not entry.samples:
-                continue
-            positions = len(drafts[index]) + 1
-            if matcher := entry.seq.matcher:
-                step.mask_rows += range(len(masks), len(masks) + positions)
-                masks += list(matcher.masks(drafts[index]))
-            else:
-                step.mask_rows += [-1] * positions
-        step.masks = np.array(masks, np.int32).tobytes()
 
     def commit(self, result: StepResult) -> list[tuple[Sequence, Output]]:
         """Takes the result of the oldest step in flight."""

@@ -28,22 +28,15 @@ def force_drafts(driver, text_of_row, right_drafts):
     decoder.draft = forced
 
 
-def cached_entries(driver, blocks, text_keys):
-    """The snapshot after so many blocks, and the last block's pages, as the engine has published them."""
-    space, entries = driver.engine.worker.space, {}
-    for group, tensors in zip(space.plan.spec.groups, space.storage, strict=True):
-        unit = driver.pool(group.name).find(text_keys[blocks - 1])
-        assert unit, group.name
-        for name, tensor in tensors.items():
-            entries[group.name, name] = (tensor[unit] if name == "hidden" else tensor[:, unit]).clone()
-    return entries
+def cached_entries(driver, seq):
+    """The snapshot after two blocks, and the second block's pages."""
+    return {group.name: driver.cached(seq, group.name, 1) for group in driver.engine.worker.plan.spec.groups}
 
 
-def generate_with_keys(driver, prompt, count, **settings):
-    request_id = driver.submit(prompt, count, **settings)
-    seq = driver.engine.scheduler.admission.waiting[-1]
+def generate_and_follow(driver, prompt, count):
+    request_id, seq = driver.follow(prompt, count)
     driver.drain()
-    return driver.replies[request_id], seq.keys
+    return driver.replies[request_id], seq
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -52,23 +45,23 @@ def test_every_accepted_count_at_every_offset_around_a_block_edge(drafts, device
     prompt = tiny.prompt(1, 120)
     text = prompt + tiny.greedy("qwen3_5", prompt, 30)
     with running("qwen3_5", device=device) as plain:
-        reply, keys = generate_with_keys(plain, prompt, 20)
-        expected = cached_entries(plain, 2, keys)
+        reply, seq = generate_and_follow(plain, prompt, 20)
+        expected = cached_entries(plain, seq)
         assert prompt + reply.tokens == text[:140]
 
     with running("qwen3_5", device=device, num_speculative_tokens=drafts) as driver:
-        _, keys = generate_with_keys(driver, text[:130], 1)
-        expected = cached_entries(driver, 2, keys) | expected  # The MTP entries as a prefill makes them.
+        _, seq = generate_and_follow(driver, text[:130], 1)
+        expected = cached_entries(driver, seq) | expected  # The MTP entries as a prefill makes them.
         case = {}
         force_drafts(driver, lambda row: text, lambda length: case["right"] if length == case["start"] else 0)
         for start, right in itertools.product(range(127 - drafts, 130), range(drafts + 1)):
             case.update(start=start, right=right)
             driver.poison()
             before = driver.engine.stats().accepted_tokens
-            reply, keys = generate_with_keys(driver, text[:122], 14)
+            reply, seq = generate_and_follow(driver, text[:122], 14)
             assert reply.tokens == text[122:136]
             assert driver.engine.stats().accepted_tokens - before == right
-            torch.testing.assert_close(cached_entries(driver, 2, keys), expected, atol=2e-4, rtol=1e-4)
+            torch.testing.assert_close(cached_entries(driver, seq), expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -157,10 +150,10 @@ def test_engines_with_and_without_a_head_share_the_targets_blocks(kvd):
     with running("qwen3_5", kvd) as plain, running("qwen3_5", kvd, num_speculative_tokens=2) as drafting:
         plain.generate(prompt, 1)
         drafting.poison()
-        reply, keys = generate_with_keys(drafting, longer, 8)
+        reply, seq = generate_and_follow(drafting, longer, 8)
         assert (reply.tokens, reply.cached) == (tiny.greedy("qwen3_5", longer, 8), {"ram": 256})
         # The head's first block after the gap lacked a hidden state.
-        assert [bool(page) for page in drafting.pool("mtp").find_all(keys)] == [False] * 5 + [True] * 2
+        assert [bool(page) for page in drafting.pool("mtp").find_all(seq.keys)] == [False] * 5 + [True] * 2
         plain.poison()
         assert plain.generate(longer, 8).cached == {"ram": 448}
 
