@@ -1,4 +1,4 @@
-"""The checksum of an object's parts, on the CPU. `kvd/client/copy.cu` computes the same on the GPU.
+"""The checksum of an object's parts, on the CPU. `kvd/client/copying/copy.cu` computes the same on the GPU.
 
 A part is read as little-endian 64-bit words. With `seed` derived from the object's key and generation and the
 part's index and length, the checksum is, modulo 2**64,
@@ -23,7 +23,7 @@ ALGORITHM = 1
 WORD_BYTES = 8
 STEP = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIER = np.uint64(0xD6E8FEB86659FD93)
-_HALF = np.uint64(32)
+_HALF, _ONE = np.uint64(32), np.uint64(1)
 
 
 @intrinsic
@@ -38,8 +38,14 @@ def _word_pointer(_context: Any, _address: Any) -> Any:
 
 @numba.njit(inline="always")
 def _mix(word: Any) -> Any:
+    """A bijection, so one changed word always shows.
+
+    With a constant in place of the second, quadratic factor, two flipped sign bits in each of two words would cancel
+    out one time in 2**22.
+    """
     word = (word ^ (word >> _HALF)) * MULTIPLIER
-    word = (word ^ (word >> _HALF)) * MULTIPLIER
+    word ^= word >> _HALF
+    word *= word + word + _ONE
     return word ^ (word >> _HALF)
 
 

@@ -29,7 +29,8 @@ constexpr int UNROLL = 4;
 
 __device__ inline u64 mix(u64 word) {
     word = (word ^ (word >> 32)) * MULTIPLIER;
-    word = (word ^ (word >> 32)) * MULTIPLIER;
+    word ^= word >> 32;
+    word *= 2 * word + 1;
     return word ^ (word >> 32);
 }
 
