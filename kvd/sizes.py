@@ -4,7 +4,7 @@ import re
 
 MAX_BYTES = 1 << 62
 _PREFIXES = "KMGTP"
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.ASCII | re.IGNORECASE)
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([kmgtp])(i?)(b?)|b|bytes?)?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:

@@ -8,7 +8,7 @@ from kvd.cli.options import json_option
 from kvd.cli.output import echo_json, share, table
 from kvd.sizes import format_size
 
-_MODELS = ("Qwen3.5-27B", "Qwen3.6-35B", "Gemma-4-31B")
+MODELS = ("Qwen3.5-27B", "Qwen3.6-35B", "Gemma-4-31B")
 
 
 @click.command()
@@ -16,7 +16,7 @@ _MODELS = ("Qwen3.5-27B", "Qwen3.6-35B", "Gemma-4-31B")
 @click.option(
     "--model",
     "models",
-    type=click.Choice(_MODELS, case_sensitive=False),
+    type=click.Choice(MODELS, case_sensitive=False),
     multiple=True,
     help="Whose cache to copy; may be repeated.  [default: all on a GPU, else the first]",
 )
@@ -42,7 +42,7 @@ def bench(choice: str, models: tuple[str, ...], tokens: int | None, rounds: int,
     from kvd.bench.lookups import measure_lookups
 
     device = open_device(choice)
-    models = models or (_MODELS[:1] if isinstance(device, Cpu) else _MODELS)
+    models = models or (MODELS[:1] if isinstance(device, Cpu) else MODELS)
     tokens = tokens or device.default_tokens
     with tqdm(total=len(models) + 1, desc="measuring", leave=False, disable=None) as progress:
         copies = []

@@ -75,6 +75,8 @@ def unpin(directory: Path, namespace: str) -> None:
 def quota(directory: Path, namespace: str, limit: str) -> None:
     """Limit the RAM of a namespace or model, evicting down to the limit."""
     quota_bytes = None if limit.lower() in ("none", "off") else size(limit)
+    if quota_bytes and quota_bytes < 4096:  # Taken at its word, a forgotten unit would empty the namespace.
+        raise click.BadParameter(f"{quota_bytes} bytes hold no object; give a unit, as in {quota_bytes}G")
     with Admin(directory) as admin:
         name = _find(admin, namespace)
         admin.ask(protocol.SetQuota(name, quota_bytes), protocol.Ok)

@@ -55,7 +55,6 @@ def with_settings(command: Command) -> Command:
 
 
 def size(text: str) -> int:
-    """An option's type: click shows the ValueError."""
     try:
         return parse_size(text)
     except ValueError as error:

@@ -26,7 +26,7 @@ def flip_a_byte_of(daemon, payload):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_hybrid_prompt_comes_back_exactly_in_other_slots(shared_daemon, connect, monkeypatch, device):
-    monkeypatch.setattr(job, "MAX_JOB_PARTS", 8)  # Several jobs in a row.
+    monkeypatch.setattr(job, "MAX_JOB_BYTES", 2 * 15360)  # Several jobs in a row.
     writer, reader, prompt = CacheEngine("cpu"), CacheEngine(device, seed=1), Prompt(7)
     items = prompt.items(kv=in_place(7), state=[(1, 2), (4, 5)])
     storing = connect(shared_daemon, writer.groups)
@@ -112,7 +112,7 @@ def test_what_a_team_of_two_stores_is_read_whole_or_in_other_shards(shared_daemo
 
 
 def test_a_cancelled_load_writes_no_more_and_leaves_no_lease(shared_daemon, connect, monkeypatch):
-    monkeypatch.setattr(job, "MAX_JOB_PARTS", 4)
+    monkeypatch.setattr(job, "MAX_JOB_BYTES", 1)
     engine, prompt = CacheEngine("cpu", HYBRID[:1]), Prompt(4)
     client = connect(shared_daemon, engine.groups)
     client.store(prompt.items(kv=in_place(4))).result(WAIT_S)

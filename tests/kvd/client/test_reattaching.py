@@ -38,7 +38,7 @@ def kill_after_next(client, daemon, direction):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_daemon_killed_during_a_load_or_a_store_costs_only_misses(start_daemon, connect, monkeypatch, device):
-    monkeypatch.setattr(job, "MAX_JOB_PARTS", 8)
+    monkeypatch.setattr(job, "MAX_JOB_BYTES", 2 * 15360)
     engine, kept, lost = CacheEngine(device, HYBRID[:1]), Prompt(6), Prompt(6, salt=1)
     daemon = start_daemon()
     client = connect(daemon, engine.groups)

@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import pytest
+
+from kvd.cli.run import serve
+from kvd.errors import KvdError
+from kvd.settings import _READERS, Disk, Settings, environment_warnings, load_settings
+from kvd.sizes import format_size, parse_size
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"),
+    [
+        ("500G", 500 << 30),
+        ("1.5 TiB", 3 << 39),
+        ("512gb", 512 * 10**9),
+        (" 64 Gi ", 64 << 30),
+        ("64\u00a0GiB", 64 << 30),
+        (".5m", 1 << 19),
+        ("1_048_576", 1 << 20),
+        ("4096 bytes", 4096),
+        ("9007199254740993", 2**53 + 1),
+        (format_size(3 << 29), 3 << 29),
+    ],
+)
+def test_sizes_read_as_people_type_them(text, size_bytes):
+    assert parse_size(text) == size_bytes
+
+
+@pytest.mark.parametrize("text", ["", "G", "-1G", "1,5G", "1e9", "nan", "5 gigs", "50%", "1GG", "9999P", "9" * 5000])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(ValueError, match=r"not a size|larger than"):
+        parse_size(text)
+
+
+def from_file(tmp_path, content, flags=None, environment=None):
+    (tmp_path / "kvd.toml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_settings(flags or {}, tmp_path / "kvd.toml", environment or {})
+
+
+def test_flags_override_variables_which_override_the_file(tmp_path):
+    text = 'dir = "/a"\nram = "1G"\nnuma = [0, 2]\ndisk = "/d"\ndisk_size = "2G"\nlease-timeout = "500ms"\n'
+    environment = {"KVD_RAM": "2G", "KVD_DIR": "/b", "KVD_DISK": "/e:/f", "KVD_LOCK_MEMORY": "no", "KVD_NUMA": ""}
+    assert from_file(tmp_path, text, {"dir": "/c", "ram": None, "disk_size": ()}, environment) == Settings(
+        directory=Path("/c"),
+        ram_bytes=2 << 30,
+        numa="0,2",
+        lock_memory=False,
+        disks=(Disk(Path("/e"), 2 << 30), Disk(Path("/f"), 2 << 30)),
+        lease_timeout_s=0.5,
+    )
+
+
+def test_each_disk_takes_its_own_size():
+    disks = load_settings({"disk": ("/a", "/b"), "disk_size": ("1G", "2T")}, None, {}).disks
+    assert disks == (Disk(Path("/a"), 1 << 30), Disk(Path("/b"), 2 << 40))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    assert from_file(tmp_path, '# größe\r\nram = "1G"\r\n'.encode(encoding)).ram_bytes == 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('disk-sise = "1G"', "unknown setting 'disk-sise'; did you mean 'disk-size'"),
+        ('RAM = "1G"', "did you mean 'ram'"),
+        ("ram = 64G", "not valid TOML: .*line 1.* need quotes"),
+        ("ram = 64", "ram: 64 bytes is less than 1 MiB; give a unit"),
+        ("ram = true", "ram: expected a size"),
+        ("dir = 5", "dir: expected some text"),
+        ('[kvd]\nram = "1G"', "unexpected table 'kvd'"),
+        ('disk_size = "1G"\ndisk-size = "2G"', "set twice"),
+        ('disk = "/a"', "1 --disk and 0 --disk-size"),
+        ('disk = ["/a", "/a/"]\ndisk-size = "1G"', "twice"),
+        ('numa = "all"', "expected auto, off or a list"),
+        ('compression = "lz4"', "none or zstd"),
+        ("metrics-port = 70000", "1 to 65535"),
+        ('disk-timeout = "1h"', "at most 20s"),
+        pytest.param("ram = " + "[" * 5000, "nested too deeply|not valid TOML", id="nested"),
+        pytest.param("#" * 70000, "larger than the limit", id="large"),
+        (b"\x80\x81", "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(KvdError, match=message):
+        from_file(tmp_path, content)
+
+
+def test_a_misspelt_variable_names_the_nearest_one():
+    warnings = environment_warnings({"KVD_RAM": "1G", "KVD_DISKSIZE": "1G", "HOME": "/"})
+    assert warnings == ["ignoring 'KVD_DISKSIZE'; did you mean KVD_DISK_SIZE?"]
+
+
+def test_a_password_is_not_in_the_settings_text():
+    assert "secret" not in repr(load_settings({}, None, {"KVD_REMOTE": "valkey://:secret@127.0.0.1"}))
+
+
+def test_every_setting_is_a_flag_and_in_the_manual():
+    manual = (Path(__file__).parents[3] / "docs/kvd.md").read_text()
+    assert {option.opts[0][2:] for option in serve.params} == {*_READERS, "config", "quiet"}
+    assert [name for name in _READERS if f"| `{name}` |" not in manual] == []
