@@ -130,7 +130,7 @@ class SimulatedDisk:
                 self._lose_unsynced(medium.index, medium.durable[0], 512)
                 self._lose_unsynced(medium.data, medium.durable[1], PAGE_BYTES)
             size_bytes = self._size_bytes // rng.choice([1, 1, 1, 2])
-            self.tier.add_drive(Drive(MemoryFiles(medium), size_bytes, SteppedWorkers()))
+            self.tier.holdings.add_drive(Drive(MemoryFiles(medium), size_bytes, SteppedWorkers()))
         return self.tier
 
     def step(self):
@@ -166,7 +166,7 @@ class SimulatedDisk:
 
     def audit(self):
         """The cap holds, every page is free or belongs to just one object, and no row is held without a job."""
-        catalog = self.tier.catalog
+        catalog = self.tier.holdings.catalog
         rows = np.flatnonzero(catalog.state[: catalog.numbers.end] != FREE)
         jobs = 0
         for number, drive in enumerate(self.tier.drives):
@@ -174,7 +174,7 @@ class SimulatedDisk:
             assert len(medium.data) + len(medium.index) <= drive.size_bytes
             assert len(medium.index) <= drive.slot_limit * index.RECORD_BYTES
             owners = np.zeros(drive.capacity_pages, int)
-            firsts = self.tier._first_slot[rows[catalog.arena[rows] == number]].tolist()
+            firsts = self.tier.holdings.first_slot[rows[catalog.arena[rows] == number]].tolist()
             extents = [extent for first in firsts for extent in drive.place(first).extents]
             for start, pages in [*extents, *drive.space.holes.tolist()]:
                 owners[start : start + pages] += 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.core.catalog import as_keys
-from kvd.core.tier import Stalled
+from kvd.core.tier import Lost, Stalled
 from kvd.settings import Settings
 from kvd.tiers import open_tiers
 from kvd.tiers.disk.objects import page_buffer
@@ -82,6 +82,8 @@ class Driver:
         while True:
             self._woken.clear()
             for event in self.tier.poll(time.monotonic()):
+                if isinstance(event, Lost):
+                    continue
                 assert event.ticket not in self.events, "a ticket has one final event"
                 if isinstance(event, Stalled):
                     self.stalled.add(event.ticket)

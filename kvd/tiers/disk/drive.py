@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,7 +42,7 @@ class Drive:
         self.files, self.size_bytes, self.workers = files, size_bytes, workers
         self.slot_limit, self.capacity_pages = geometry(size_bytes)
         self.limit_pages = self.capacity_pages  # lower while the file system is full
-        self.used_pages = self.objects = self.writing_pages = 0
+        self.used_pages = self.objects = self.writing_pages = self.writing_objects = 0
         self.counters: Counter[str] = Counter()
         self.space = FreeSpace()
         self._slots = RowNumbers()
@@ -50,7 +50,8 @@ class Drive:
         self._next = np.zeros(0, np.int32)  # 0 ends the list
         self._unwritten = {0: index.label()}
         self._syncs: list[Callable[[bool], None]] = []
-        self._lost = self._busy = False
+        self.lost = False  # from when its files are missed until new ones stand
+        self._busy = False
         self._now_s = 0.0
         self._kept_at_s = self._checked_at_s = self._failed_at_s = -math.inf
 
@@ -87,7 +88,7 @@ class Drive:
 
     @property
     def usable(self) -> bool:
-        return not self.workers.stalled and not self._lost
+        return not self.workers.stalled and not self.lost
 
     @property
     def failing(self) -> bool:
@@ -105,49 +106,49 @@ class Drive:
     def free_slots(self) -> int:
         return self.slot_limit - self._slots.in_use
 
-    def allocate(self, pages: int) -> int | None:
-        """The first slot of a new object, or None if there is too little room or too few slots for its pieces."""
-        if pages > self.space.pages:
+    def allocate(self, sizes: Sequence[int]) -> np.ndarray | None:
+        """The first slots of new objects of these many pages, or None if there is too little room or too few slots."""
+        if sum(sizes) > self.space.pages:
             return None
-        extents = self.space.take(pages)
+        taken = self.space.take(sum(sizes))
+        holes, extents, firsts = taken.tolist()[::-1], [], []
+        for pages in sizes:
+            firsts.append(len(extents))
+            while pages:
+                start, length = holes.pop()
+                if length > pages:
+                    holes.append((start + pages, length - pages))
+                extents.append((start, min(length, pages)))
+                pages -= extents[-1][1]
         if len(extents) > self.free_slots:
-            self.space.release(extents)
+            self.space.release(taken)
             return None
         slots = self._slots.take(len(extents))
         self._extent, self._next = grown(self._extent, self._slots.end), grown(self._next, self._slots.end)
-        self._extent[slots], self._next[slots] = extents, [*slots[1:], 0]
-        self.objects += 1
-        self.used_pages += pages
-        return int(slots[0])
+        self._extent[slots], self._next[slots[:-1]] = extents, slots[1:]
+        self._next[slots[[first - 1 for first in firsts]]] = 0
+        self.objects += len(sizes)
+        self.used_pages += sum(sizes)
+        return slots[firsts]
 
     def place(self, first: int) -> Place:
-        return Place(self.files, self._extent[self._list(first)].tolist())
+        return Place(self.files, [self._extent[slot].tolist() for slot in self._list(first)])
 
-    def record(self, first: int, header: Header, pages: int, sequence: int) -> None:
-        """Enters a written object into the index, and gives back the room beyond the `pages` that it took."""
-        slots = self._list(first)
-        record = np.zeros((), index.RECORD)
-        for name, value in (("key", header.key), ("parent", header.parent), ("tag", header.group.tag)):
-            record[name] = np.frombuffer(value, "<u8")
-        record["generation"], record["sequence"], record["total"] = header.generation, sequence, pages
-        record["block"], record["priority"] = header.block, header.priority
-        before = 0
-        for number, slot in enumerate(slots):
-            start, length = self._extent[slot].tolist()
-            kept = min(length, pages - before)
-            record["start"], record["pages"], record["before"] = start, kept, before
-            self._unwritten[slot] = index.seal(record.tobytes(), slot)
-            before += kept
-            if before == pages:
-                self._extent[slot, 1], self._next[slot] = kept, 0
-                if kept < length:
-                    self._release(np.array([[start + kept, length - kept]]))
-                self._free_slots(slots[number + 1 :])
-                return
+    def record(self, first: int, header: Header, sequence: int) -> None:
+        """Enters a written object into the index."""
+        place, before = self.place(first), 0
+        for slot, (start, pages) in zip(self._list(first), place.extents, strict=True):
+            self._unwritten[slot] = index.record(slot, header, sequence, start, pages, before, place.pages)
+            before += pages
 
     def free(self, firsts: np.ndarray) -> None:
-        self.objects -= len(firsts)
-        self._free_slots([slot for first in firsts.tolist() for slot in self._list(first)])
+        if slots := [slot for first in firsts.tolist() for slot in self._list(first)]:
+            self.objects -= len(firsts)
+            self.used_pages -= int(self._extent[slots, 1].sum())
+            self.space.release(self._within_limit(self._extent[slots]))
+            self._extent[slots] = 0
+            self._slots.give_back(np.array(slots))
+            self._unwritten.update(dict.fromkeys(slots, index.EMPTY))
 
     def note_error(self, error: Exception) -> None:
         """Counts an I/O error. A full drive goes on, within the space that it has been granted."""
@@ -185,7 +186,7 @@ class Drive:
         records, syncs, self._unwritten, self._syncs = self._unwritten, self._syncs, {}, []
         self._busy, self._kept_at_s = True, now_s
         self._checked_at_s = now_s if check else self._checked_at_s
-        steps = self._upkeep(records, check, self._lost, bool(syncs), self.limit_pages)
+        steps = self._upkeep(records, check, self.lost, bool(syncs), self.limit_pages)
         done = partial(self._kept, records, syncs, forget_all)
         self.workers.submit(Lane.QUICK, Job(steps, done, partial(_answer, syncs, False)))
 
@@ -227,10 +228,10 @@ class Drive:
         elif result == "lost":
             self.counters["disk_losses"] += 1
             log.warning("%s: its files were removed or cut, so it starts anew", self)
-            self._lost, self._checked_at_s = True, -math.inf
+            self.lost, self._checked_at_s = True, -math.inf
             forget_all()
         else:
-            self._lost = False
+            self.lost = False
             if result == "has room":
                 log.info("%s has room again", self)
                 self._set_limit(self.capacity_pages)
@@ -241,17 +242,6 @@ class Drive:
         while slot := int(self._next[slot]):
             slots.append(slot)
         return slots
-
-    def _free_slots(self, slots: list[int]) -> None:
-        if slots:
-            self._release(self._extent[slots])
-            self._extent[slots] = 0
-            self._slots.give_back(np.array(slots))
-            self._unwritten.update(dict.fromkeys(slots, index.EMPTY))
-
-    def _release(self, extents: np.ndarray) -> None:
-        self.used_pages -= int(extents[:, 1].sum())
-        self.space.release(self._within_limit(extents))
 
     def _set_limit(self, limit_pages: int) -> None:
         self.limit_pages, self.space = limit_pages, FreeSpace()

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shm.headers import Header
+
 VERSION = 1
 RECORD_BYTES = 128
 RECORD = np.dtype(
@@ -31,6 +33,7 @@ RECORD = np.dtype(
 )
 EMPTY = bytes(RECORD_BYTES)
 
+_FIELDS = struct.Struct("<16s16s16sQQqiiiiB35x")  # `RECORD` again, for packing one at a time
 _MAGIC = b"kvd disk"
 _LABEL = struct.Struct(f"<8sI{RECORD_BYTES - 16}x")
 
@@ -51,6 +54,11 @@ def seal(record: bytes, slot: int) -> bytes:
     """Sets the CRC. It starts from the slot's number, so that a record in the wrong place is not believed."""
     body = record[: RECORD_BYTES - 4]
     return body + struct.pack("<I", zlib.crc32(body, slot))
+
+
+def record(slot: int, header: Header, sequence: int, start: int, pages: int, before: int, total: int) -> bytes:
+    identity = header.key, header.parent, header.group.tag, header.generation
+    return seal(_FIELDS.pack(*identity, sequence, start, pages, before, total, header.block, header.priority), slot)
 
 
 def label(version: int = VERSION) -> bytes:

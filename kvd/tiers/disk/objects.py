@@ -29,39 +29,37 @@ def page_buffer(pages: int) -> memoryview:
     return memory[-memory.ctypes.data % PAGE_BYTES :][: pages * PAGE_BYTES].data
 
 
-def most_pages(group: GroupInfo, compressed: bool) -> int:
-    """A compressed frame that does not shrink spills into one more page."""
-    return _head_pages(group) + group.pages + (len(stored.frame_spans(group)) if compressed else 0)
+def stored_pages(group: GroupInfo, frames: Sequence[memoryview] | None) -> int:
+    return _head_pages(group) + (group.pages if frames is None else sum(map(len, frames)) // PAGE_BYTES)
+
+
+def compress(header: Header, buffers: Sequence[memoryview]) -> Steps[list[memoryview] | None]:
+    """The object's frames in whole pages, or None if they would save no page."""
+    if not stored.is_intact(header, buffers):
+        raise BadSource
+    frames = []
+    for start, stop in stored.frame_spans(header.group):
+        pieces = planes.compress(window(buffers, start, stop))
+        frames.append(_padded(pieces, -(-sum(map(len, pieces)) // PAGE_BYTES)))
+        yield
+    return frames if stored_pages(header.group, frames) < stored_pages(header.group, None) else None
 
 
 def write(
-    place: Place, limit_pages: int, header: Header, buffers: Sequence[memoryview], compressed: bool
-) -> Steps[int]:
-    """Returns how many of the place's pages the object took."""
-    if not stored.is_intact(header, buffers):
+    place: Place, limit_pages: int, header: Header, buffers: Sequence[memoryview], frames: Sequence[memoryview] | None
+) -> Steps[None]:
+    if frames is None and not stored.is_intact(header, buffers):
         raise BadSource
     place.files.grow(max(start + pages for start, pages in place.extents) * PAGE_BYTES, limit_pages * PAGE_BYTES)
-    page = _head_pages(header.group)
-    if not compressed:
-        head = _padded([memoryview(stored.pack_head(header, False))], page)
-        yield from _transfer(place, place.files.write, 0, [head, *buffers])
-        return page + header.group.pages
-    frame_pages = []
-    for start, stop in stored.frame_spans(header.group):
-        pieces = planes.compress(window(buffers, start, stop))
-        frame_pages.append(-(-sum(map(len, pieces)) // PAGE_BYTES))
-        yield from _transfer(place, place.files.write, page, [_padded(pieces, frame_pages[-1])])
-        page += frame_pages[-1]
-        yield
-    head = _padded([memoryview(stored.pack_head(header, True, frame_pages))], _head_pages(header.group))
-    yield from _transfer(place, place.files.write, 0, [head])
-    return page
+    packed = stored.pack_head(header, frames is not None, [len(frame) // PAGE_BYTES for frame in frames or []])
+    head = _padded([memoryview(packed)], _head_pages(header.group))
+    yield from _transfer(place, place.files.write, 0, [head, *(frames or buffers)])
 
 
 def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryview]) -> Steps[Header]:
     page = _head_pages(group)
     head_buffer = page_buffer(page)
-    # An object of just this length is almost surely not compressed, and then one call reads head and bytes.
+    # An object of this length is not compressed, so one call can read its head and its bytes.
     plain = place.pages == page + group.pages
     yield from _transfer(place, place.files.read, 0, [head_buffer, *buffers] if plain else [head_buffer])
     head, _ = stored.unpack_head(head_buffer, key)

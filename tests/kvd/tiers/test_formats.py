@@ -117,7 +117,7 @@ def test_fuzzed_indexes_with_right_crcs_open_and_serve_only_right_bytes():
         if rng.random() < 0.2:
             medium.index[:] = mutated(rng, medium.index)
         simulated.media, simulated.tier = [medium], DiskTier(1 << 20, compress=False)
-        simulated.tier.add_drive(Drive(MemoryFiles(medium), 1 << 20, SteppedWorkers()))
+        simulated.tier.holdings.add_drive(Drive(MemoryFiles(medium), 1 << 20, SteppedWorkers()))
         simulated.audit()
         for item in (PLAIN, COMPRESSED):
             buffers = pool_buffers(item.header.group)
@@ -128,5 +128,6 @@ def test_fuzzed_indexes_with_right_crcs_open_and_serve_only_right_bytes():
             assert event.header is None or Object(event.header, buffers).content == item.content
             hits += event.header is not None
         simulated.tier.write(1, *make_object(make_group(1000_000)))  # which has to rank them, and evict
+        simulated.tier.poll(0)
         simulated.audit()
     assert 50 < hits < 550
