@@ -47,7 +47,7 @@ def _linear_kernel(
     if TILING.rows == 1:
         total = vector_product(x + tl.zeros_like(outputs), weight, 0, outputs, LAYOUT, TILING.words)[:, None]
     else:
-        row_scales = None if x_scales is None else x_scales + rows * (LAYOUT.inputs // TILING.words)
+        row_scales = None if x_scales is None else x_scales + rows
         total = tile_product(x + rows * x_stride, row_scales, live, weight, 0, outputs, LAYOUT, TILING.words)
     width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
     store_block(out + rows * width, live, total, block, LAYOUT, ACTIVATION)

@@ -10,7 +10,7 @@ from torch import Tensor
 from inferd_kernels.matmul.weights import Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
 
 FP8_GROUP = 128
-"""With FP8 arithmetic, so many consecutive activations share a scale."""
+"""FP8 arithmetic needs scales for blocks of so many inputs."""
 
 
 class Layout(NamedTuple):

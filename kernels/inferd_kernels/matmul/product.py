@@ -125,7 +125,7 @@ def tile_product(
 ) -> tl.tensor:
     """float32 `[outputs, rows]`. `x` points to each row, of which those that are not `live` count as zero.
 
-    `x_scales` is None, or points to each row's scales when `x` is FP8. The weight is the dot's left operand, since
+    `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's left operand, since
     only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
     """
     values, scales, output_scales = _locate(weight, expert, outputs, LAYOUT)
@@ -140,13 +140,10 @@ def tile_product(
             if LAYOUT.inputs % (LAYOUT.span if LAYOUT.span else WORDS):
                 mask &= (first + in_step < LAYOUT.inputs)[:, None]
             inputs = tl.load(x[None, :] + (first + in_step)[:, None], mask, 0.0)
-            if x_scales is not None:
-                row_scales = tl.load(x_scales + start // WORDS, live, 0.0)
-                factors = _scales(scales, first, LAYOUT, tl.float32)[:, None] * row_scales[None, :]
-                total += tl.dot(words.to(dtype, bitcast=True), inputs) * factors
-            elif LAYOUT.kind == "fp8" and LAYOUT.block_inputs % WORDS == 0:
+            if LAYOUT.kind == "fp8" and LAYOUT.block_inputs % WORDS == 0:
+                decoded = words.to(dtype, bitcast=True) if dtype.is_fp8() else decode_e4m3(words, dtype)
                 factors = _scales(scales, first, LAYOUT, tl.float32)[:, None]
-                total += tl.dot(decode_e4m3(words, dtype), inputs, input_precision="ieee") * factors
+                total += tl.dot(decoded, inputs, input_precision="ieee") * factors
             else:
                 decoded = _decode(words, quarter, LAYOUT, dtype)
                 if LAYOUT.kind != "dense":
@@ -154,6 +151,8 @@ def tile_product(
                 total = tl.dot(decoded, inputs, total, input_precision="ieee")
     if LAYOUT.kind == "nvfp4":
         total *= tl.load(output_scales)[:, None]
+    if x_scales is not None:
+        total *= tl.load(x_scales, live, 0.0)[None, :]
     return total
 
 

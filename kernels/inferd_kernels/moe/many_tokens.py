@@ -51,7 +51,7 @@ def _grouped_kernel(
 
     rows = pairs // PAIRS_PER_ROW
     outputs = block_outputs(block, LAYOUT, TILING.outputs, ACTIVATION is not None)
-    row_scales = None if x_scales is None else x_scales + rows * (LAYOUT.inputs // TILING.words)
+    row_scales = None if x_scales is None else x_scales + rows
     total = tile_product(x + rows * LAYOUT.inputs, row_scales, live, weight, expert, outputs, LAYOUT, TILING.words)
     width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
     store_block(out + pairs * width, live, total, block, LAYOUT, ACTIVATION)
