@@ -55,7 +55,7 @@ class Plan:
         limits = self.limits
         lines.append(f"Cache: {per_token // BLOCK_TOKENS:,} bytes per token and {per_snapshot:,} per snapshot.")
         lines.append(
-            f"Limits: {limits.max_model_len:,} tokens of context, {limits.max_seqs} sequences, "
+            f"Limits: {limits.max_model_len:,} tokens of context, {limits.max_seqs} sequence(s), "
             f"{limits.max_batched_tokens:,} tokens in a step."
         )
         return "\n".join(["Memory:", *lines, *self.notes])
@@ -96,7 +96,7 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
 
     notes = []
     if limits.max_seqs < asked.max_seqs:
-        notes.append(f"Running at most {limits.max_seqs} sequences at once: the states of {asked.max_seqs} do not fit.")
+        notes.append(f"Running at most {limits.max_seqs} sequence(s) at once: the states of {asked.max_seqs} do not fit.")
     if limits.max_model_len < asked.max_model_len:
         notes.append(
             f"The context is limited to {limits.max_model_len:,} of the model's {asked.max_model_len:,} tokens. "

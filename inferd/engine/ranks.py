@@ -33,7 +33,7 @@ from inferd.models.loading import open_model
 _JOIN_TIMEOUT = datetime.timedelta(minutes=30)
 _SILENCE_S = 5
 """A machine that answers no keep-alive probe for this long is dead."""
-_TOKEN_BYTES = 16
+_TOKEN_BYTES = 32
 
 
 def leader_place(config: EngineConfig) -> Place:
@@ -102,15 +102,14 @@ class Followers:
         return _of_this_attempt(store)
 
     def _accept(self, host: str, count: int) -> None:
-        token = secrets.token_bytes(_TOKEN_BYTES)
+        token = secrets.token_hex(_TOKEN_BYTES // 2)
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-            self._store.set("leader", msgspec.msgpack.encode([host, listener.getsockname()[1], token]))
+            self._store.set("leader", f"{host} {listener.getsockname()[1]} {token}")
             while len(self._links) < count:
                 peer, _ = listener.accept()
                 with peer:
-                    if select.select([peer], [], [], _SILENCE_S)[0] and hmac.compare_digest(
-                        peer.recv(_TOKEN_BYTES), token
-                    ):
+                    spoke = select.select([peer], [], [], _SILENCE_S)[0]
+                    if spoke and hmac.compare_digest(peer.recv(_TOKEN_BYTES), token.encode()):
                         self._links.append(_link(peer))
 
     def _watch(self, on_death: Callable[[str], None]) -> None:
@@ -134,8 +133,8 @@ def follow_under_torchrun(config: EngineConfig) -> NoReturn:
     set_up_process(quiet=True)
     place, store = Place.from_environment(), _join_store()
     try:
-        host, port, token = msgspec.msgpack.decode(store.get("leader"))
-        with socket.create_connection((host, port)) as leader:
+        host, port, token = store.get("leader").split()
+        with socket.create_connection((host.decode(), int(port))) as leader:
             leader.sendall(token)
             link = _link(leader)
         done = threading.Event()

@@ -1,7 +1,7 @@
 """Draft, verify and accept, for a batch of running sequences. On a GPU these replay as CUDA graphs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ class Decoder:
         self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
 
-    def warm_up(self, size: int, pool: tuple[int, int] | None) -> None:
+    def warm_up(self, size: int, pool: Any) -> None:
         """Runs a batch of padding, and captures it if there is a memory pool for graphs."""
         drafts = self._space.plan.limits.drafts_for(size)
         self._inputs[:3] = 0

@@ -58,7 +58,7 @@ class Offload:
             case Load(lookup=lookup, units=units):
                 event = self._event_of_step(command.after_step)
                 slots = {name: pairs for name, pairs in zip(names, units, strict=True) if pairs}
-                transfer = self.client.load(self._matches.pop(lookup), slots, after=event and event.cuda_event)
+                transfer = self.client.load(self._matches.pop(lookup), slots, after=_handle(event))
                 self._loads[command.id] = transfer
                 self._watch(command, transfer.future, event)
             case CancelLoad(load=load) if load in self._loads:
@@ -66,7 +66,7 @@ class Offload:
             case Store(items=stored):
                 event = self._event_of_step(command.after_step)
                 items = [Item(names[s.group], s.block, s.key, s.parent, s.unit, s.priority) for s in stored]
-                self._watch(command, self.client.store(items, after=event and event.cuda_event), event)
+                self._watch(command, self.client.store(items, after=_handle(event)), event)
             case Supersede(group=group, keys=keys):
                 self.client.supersede(names[group], keys)
 
@@ -88,3 +88,7 @@ class Offload:
     def _watch(self, command: Lookup | Load | Store, future: Future[Any], kept_alive: object = None) -> None:
         self.under_way += 1
         future.add_done_callback(lambda _: self._finished.put((command, future, kept_alive)))
+
+
+def _handle(event: torch.cuda.Event | None) -> int | None:
+    return None if event is None else event.cuda_event

@@ -43,7 +43,7 @@ def test_fewer_sequences_run_where_their_states_do_not_fit(folder):
     settings = {"max_num_seqs": 512, "max_model_len": 2048, "max_num_batched_tokens": 2048}
     plan = plan_of(folder, "Qwen3.5-122B-A10B-GPTQ-Int4", H200, **settings)
     assert 100 < plan.limits.max_seqs < 512
-    assert f"at most {plan.limits.max_seqs} sequences at once: the states of 512 do not fit" in plan.table()
+    assert f"at most {plan.limits.max_seqs} sequence(s) at once: the states of 512 do not fit" in plan.table()
 
 
 def test_a_context_that_was_asked_for_is_kept_or_refused(folder):

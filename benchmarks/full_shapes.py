@@ -1,0 +1,111 @@
+"""Full-size models with random weights, each answering cold and again from kvd. All of them fit an H200.
+
+python -m benchmarks.full_shapes [CASE ...]
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+from benchmarks import shapes
+from inferd.bench.client import Endpoint, Timing
+from inferd.bench.launch import ServerProcess
+
+REPLY_TOKENS = 32
+_MANY_SHORT = "--max-num-seqs 512 --max-model-len 2048 --max-num-batched-tokens 2048"
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: str
+    flags: str
+    prompt_tokens: int
+    pool_gib: int = 8
+    crowded: bool = False
+    """Also answers from kvd while other requests join and are cancelled."""
+
+
+CASES = {
+    "qwen3.5-27b": Case("Qwen3.5-27B", "--max-model-len 262144", 8000),
+    "qwen3-32b": Case("Qwen3-32B", "", 8000),
+    "gemma-fp8-kv": Case(
+        "Gemma-4-31B", "--kv-cache-dtype fp8 --max-model-len 200000 --max-num-batched-tokens 16384", 100_500, 64
+    ),
+    "gemma-fp8": Case("Gemma-4-31B", "--quantization fp8 --max-model-len 131072", 8000),
+    "qwen3.6-mtp": Case(
+        "Qwen3.6-35B-A3B-FP8", '--speculative-config {"method":"mtp","num_speculative_tokens":3}', 68_223, crowded=True
+    ),
+    "122b-gptq": Case("Qwen3.5-122B-A10B-GPTQ-Int4", _MANY_SHORT, 1900),
+    "122b-nvfp4": Case("Qwen3.5-122B-A10B-NVFP4", _MANY_SHORT, 1900),
+}
+
+
+def text(tokens: int) -> list[int]:
+    return random.choices(range(100_000), k=tokens)
+
+
+async def in_a_crowd(endpoint: Endpoint, prompt: list[int]) -> Timing:
+    main = asyncio.create_task(endpoint.complete(prompt, REPLY_TOKENS))
+    others = []
+    while not main.done():
+        if sum(not other.done() for other in others) < 12:
+            request = endpoint.complete(text(random.randint(1, 300)), random.choice([5, 500]))
+            others.append(asyncio.create_task(asyncio.wait_for(request, random.uniform(0.01, 1.5))))
+        await asyncio.sleep(0.03)
+    outcomes = await asyncio.gather(*others, return_exceptions=True)
+    assert all(isinstance(outcome, Timing | TimeoutError) for outcome in outcomes), outcomes
+    cancelled = sum(isinstance(outcome, TimeoutError) for outcome in outcomes)
+    print(f"  {len(others)} other requests joined, and {cancelled} of them were cancelled", flush=True)
+    return await main
+
+
+async def cold_and_restored(endpoint: Endpoint, length: int, crowded: bool) -> tuple[Timing, Timing]:
+    prompt, replies = text(length), []
+    for cached in ({}, {"ram": (length - 1) // 64 * 64}):
+        await endpoint.reset_prefix_cache()
+        reply = await (in_a_crowd(endpoint, prompt) if crowded else endpoint.complete(prompt, REPLY_TOKENS))
+        assert (reply.cached_by_tier, len(reply.tokens)) == (cached, REPLY_TOKENS), reply
+        replies.append(reply)
+    return replies[0], replies[1]
+
+
+async def check(url: str, case: Case) -> str:
+    async with Endpoint(url) as endpoint:
+        cold, restored = await cold_and_restored(endpoint, case.prompt_tokens, crowded=False)
+        assert restored.tokens == cold.tokens, (cold.tokens, restored.tokens)
+        if case.crowded:  # Other batch shapes round differently in bf16, so these tokens are not compared.
+            await cold_and_restored(endpoint, case.prompt_tokens, crowded=True)
+    return (
+        f"{case.prompt_tokens:,} tokens: first token after {cold.first_token_s * 1e3:.0f} ms cold and "
+        f"{restored.first_token_s * 1e3:.0f} ms from kvd; the same {REPLY_TOKENS} tokens ({len(set(cold.tokens))} "
+        f"distinct), {1e3 * (restored.inter_token_s or 0):.1f} ms each"
+    )
+
+
+def run(case: Case) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--load-format dummy --skip-tokenizer-init --kv-offloading-size {case.pool_gib} {case.flags}"
+        start = time.perf_counter()
+        with ServerProcess([str(shapes.write(case.shape, folder)), *flags.split()], echo=True) as server:
+            return f"ready after {time.perf_counter() - start:.0f} s; {asyncio.run(check(server.url, case))}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
+    failures = 0
+    for name, case in [(name, CASES[name]) for name in parser.parse_args().cases or CASES]:
+        try:
+            print(f"passed {name}: {run(case)}", flush=True)
+        except Exception as error:
+            failures += 1
+            print(f"FAILED {name}: {error!r:.500}", flush=True)
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main())
