@@ -70,7 +70,7 @@ class ChatReply(Reply):
         if parts.calls:
             message["tool_calls"] = [self._call(piece.index, call) for call in parts.calls]
         called = piece.finish == "stop" and self._call_counts[piece.index] and not parser.within_call
-        choice = {
+        choice: Json = {
             "index": piece.index,
             "delta" if self.body.stream else "message": message,
             "logprobs": None,

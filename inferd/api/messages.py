@@ -11,6 +11,7 @@ from inferd.text.chat import Chat, Message
 from inferd.text.constraints import Constraints
 from inferd.text.errors import InputError
 from inferd.text.schemas import Schema, members
+from inferd.text.trial import TOO_COMPLEX
 
 
 def template_input(body: ChatBody, model: TextModel) -> Chat:
@@ -66,11 +67,11 @@ def _forces_call(body: ChatBody) -> bool:
 
 def _arguments(function: Function, forced: bool, index: int) -> Schema:
     field = f"tools[{index}].function.parameters"
-    root = {"type": "object"} | (function.parameters or {"properties": {}})
+    root: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
     problem = Schema(root, bool(function.strict)).problem()
     if not problem and root["type"] != "object":
         problem = "the arguments must be of type object"
-    if problem and (forced or function.strict):
+    if problem and (forced or function.strict or problem == TOO_COMPLEX):
         raise InputError(field, problem)
     if problem:
         # Agents bring tools from many sources, and one loose schema should not stop the whole chat.

@@ -76,7 +76,8 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, ValueError, TypeError) as error:
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else error
         raise StartupError(f"cannot listen on {host!r}, port {port}: {cause}") from error
 
 

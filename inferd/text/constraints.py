@@ -6,7 +6,7 @@ from inferd.text.calls.syntax import Tools
 from inferd.text.errors import InputError
 from inferd.text.lark import Lark, either
 from inferd.text.markup import Markup, Thinking
-from inferd.text.schemas import grammar_problem
+from inferd.text.trial import grammar_problem
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ def reply_grammar(markup: Markup, thinking: Thinking, wanted: Constraints) -> st
 
     try:
         functions = either(syntax.grammar(lark, name, schema) for name, schema in wanted.tools.items())
-    except RecursionError as error:
-        raise InputError("tools", "their schemas are nested too deeply") from error
+    except (RecursionError, OverflowError) as error:
+        raise InputError("tools", "their schemas are too large, or nested too deeply") from error
     opening, call = lark.literal(syntax.open), lark.rule("call", lambda: f"{functions} {lark.literal(syntax.close)}")
     calls = f"{call} ({lark.literal(syntax.separator)} {opening} {call})*" if wanted.parallel_calls else call
     if wanted.must_call or wanted.answer:

@@ -12,7 +12,7 @@ from inferd.errors import StartupError
 from inferd.text.checkpoint import find_file
 
 # Terse errors, since the verbose ones quote the user's text.
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _CACHED_GRAMMARS = 64
 
 
@@ -42,7 +42,7 @@ class GrammarCompiler:
 
     @staticmethod
     def _compile_anew(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         _check(matcher)
         return matcher
 

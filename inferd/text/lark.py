@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from inferd.text.schemas import Members
+from inferd.text.schemas import Members, Schema
 
+MAX_SCHEMA_CHARS = 4 << 20
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -20,6 +21,7 @@ class Lark:
         self._marker = re.compile("(" + ("|".join(map(re.escape, marker_ids)) or "(?!)") + ")")
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
+        self._schema_chars = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -30,6 +32,14 @@ class Lark:
             name = self._names[key] = f"r{len(self._names)}"
             self._lines.append(f"{name}{options}: {body()}")
         return self._names[key]
+
+    def json(self, schema: Schema, node: object) -> str:
+        """The JSON text of a part of a schema. Raises `OverflowError`, as each part may repeat the whole schema."""
+        body = schema.json_rule(node)
+        self._schema_chars += len(body)
+        if self._schema_chars > MAX_SCHEMA_CHARS:
+            raise OverflowError
+        return self.rule(body, lambda: body)
 
     def literal(self, text: str) -> str:
         parts = [part for part in self._marker.split(text) if part]

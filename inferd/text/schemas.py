@@ -1,12 +1,11 @@
 """JSON schemas, taken apart far enough to write their values in a model's own call syntax."""
 
-import functools
 import json
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-import llguidance
+from inferd.text.trial import grammar_problem
 
 Node = dict[str, Any]
 
@@ -118,10 +117,3 @@ def members(variant: Node) -> Members | None:
     if len(required) + len(optional) > MAX_PROPERTIES:
         return None
     return Members(required, optional, variant.get("additionalProperties", "properties" not in variant))
-
-
-@functools.lru_cache(256)
-def grammar_problem(lark: str) -> str:
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(lark)
-    # The first line has the cause, after its place in a grammar that the user never saw.
-    return messages[0].partition("\n")[0].split("): ", 1)[-1][:300] if failed else ""

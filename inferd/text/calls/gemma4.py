@@ -40,7 +40,7 @@ class _Reader:
         if not match["open"]:
             return _scalar(match)
         close = "}" if match["open"] == "{" else "]"
-        items = []
+        items: list[Any] = []
         mark = self.take(_PUNCTUATION)[1]
         while mark != close:
             if mark != ("," if items else ""):
@@ -84,7 +84,7 @@ def _grammar(lark: Lark, name: str, schema: Schema) -> str:
             if most != 0 and not isinstance(variant.get("items"), list) and (item := value(variant.get("items", True))):
                 items = f'{item} ("," {item}){{{max(0, fewest - 1)},{"" if most is None else int(most) - 1}}}'
                 return f'"[" ({items if most != 1 else item}){"" if fewest else "?"} "]"'
-        return schema.json_rule(variant)
+        return lark.json(schema, variant)
 
     return f"{lark.literal(f'call:{name}')} {written(schema.root)}"
 

@@ -24,7 +24,7 @@ def _parse(text: str, tools: Tools) -> tuple[str, dict[str, Any]]:
 
 def _grammar(lark: Lark, name: str, schema: Schema) -> str:
     head, tail = lark.literal(f'\n{{"name": {json.dumps(name)}, "arguments": '), lark.literal("}\n")
-    return f"{head} {schema.json_rule(schema.root)} {tail}"
+    return f"{head} {lark.json(schema, schema.root)} {tail}"
 
 
 SYNTAX = CallSyntax("<tool_call>", "</tool_call>", "\n", _parse, _grammar)

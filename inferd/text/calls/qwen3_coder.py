@@ -67,7 +67,7 @@ def _grammar(lark: Lark, name: str, schema: Schema) -> str:
     if known and all(_KEY.fullmatch(_key(key)) for key in known.required | known.optional):
         body = lark.members(known, _key, r"/<parameter=[^>\n]+>\n/", value, "")
     else:
-        body = schema.json_rule(schema.root) + r' "\n"'
+        body = lark.json(schema, schema.root) + r' "\n"'
     head, tail = lark.literal(f"\n<function={name}>\n"), lark.literal("</function>\n")
     return f"{head} {body} {tail}"
 
@@ -84,7 +84,7 @@ def _variant(lark: Lark, schema: Schema, variant: Node) -> str:
     elif variant.get("type") in ("boolean", "null"):
         constants = [True, False] if variant["type"] == "boolean" else [None]
     else:
-        return f"{schema.json_rule(variant)} {lark.literal(_END)}"
+        return f"{lark.json(schema, variant)} {lark.literal(_END)}"
     texts = [c if isinstance(c, str) else json.dumps(c, ensure_ascii=False) for c in constants]
     texts += [word for word, meaning in _PYTHON_WORDS.items() if any(c is meaning for c in constants)]
     return either(lark.literal(text + _END) for text in texts)

@@ -37,7 +37,11 @@ def called(arguments):
     return {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]}
 
 
+LINKS = {str(n): {"properties": {"next": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(2000)} | {"2000": {}}
+PATTERNS = [{"type": "string", "pattern": str(n)} for n in range(250)]
 BAD = [
+    (CHAT, tool({"$ref": "#/$defs/0", "$defs": LINKS}), "tools[0].function.parameters", "too complex"),
+    (CHAT, schema({"allOf": PATTERNS}), "response_format.json_schema.schema", "too complex"),
     (CHAT, b"", None, "truncated"),
     (CHAT, b"[]", None, "Expected `object`"),
     (CHAT, b'{"messages": [{"role": user}]}', "messages[0].role", "malformed"),
