@@ -26,6 +26,8 @@ _DEFAULT_ROPES = {
 }
 # The stream and its norm, two branches with their norms, and the next stream and its norm.
 STREAM_COPIES = 8
+# Dummy blocks change the stream little, or sixty of them would magnify rounding until it decided the answer.
+DUMMY_BLOCK_GAIN = 0.1
 
 
 class Heads(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -173,21 +175,23 @@ class Layer:
         # A layer that shares KV reads that of the last layer of its type that wrote any.
         cache_layer = config.writing_layers[: index + 1].count(kind) - 1
         self._attention = Attention(builder, f"{name}.self_attn", size, config.attention(kind), cache_layer, style)
-        self._after_attention = builder.norm(f"{name}.post_attention_layernorm", size)
+        self._after_attention = builder.norm(f"{name}.post_attention_layernorm", size, dummy_gain=DUMMY_BLOCK_GAIN)
 
         width = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
         self._before_mlp = builder.norm(f"{name}.pre_feedforward_layernorm", size)
         self._mlp = Mlp(builder, f"{name}.mlp", size, width, "gelu_tanh")
         self._routed = RoutedBranch(config, builder, name) if config.enable_moe_block else None
-        self._after_mlp = builder.norm(f"{name}.post_feedforward_layernorm", size)
+        self._after_mlp = builder.norm(f"{name}.post_feedforward_layernorm", size, dummy_gain=DUMMY_BLOCK_GAIN)
 
         if narrow := config.hidden_size_per_layer_input:
             self._input_gate = builder.weight(replicated(f"{name}.per_layer_input_gate", narrow, size))
             self._input_projection = builder.weight(replicated(f"{name}.per_layer_projection", size, narrow))
-            self._after_input = builder.norm(f"{name}.post_per_layer_input_norm", size)
-        self._scalar = builder.scalar(f"{name}.layer_scalar", uniform(0.9, 1.0))
-        is_last = index + 1 == config.num_hidden_layers
-        self._next_norm = builder.norm(f"{prefix}.{'norm' if is_last else f'layers.{index + 1}.input_layernorm'}", size)
+            self._after_input = builder.norm(f"{name}.post_per_layer_input_norm", size, dummy_gain=DUMMY_BLOCK_GAIN)
+        self._scalar = builder.scalar(f"{name}.layer_scalar", uniform(0.98, 1.02))
+        if index + 1 < config.num_hidden_layers:
+            self._next_norm = builder.norm(f"{prefix}.layers.{index + 1}.input_layernorm", size)
+        else:  # Dummy values of both signs keep the tied head from always repeating the last token.
+            self._next_norm = builder.tensor(Stored(f"{prefix}.norm.weight", (size,), builder.dtype, normal(1)))
 
     def __call__(
         self, x: Tensor, stream: Tensor, own_input: Tensor | None, cos_sin: Tensor, batch: Batch

@@ -15,6 +15,8 @@ from inferd_kernels.matmul import linear
 
 # Dummy heads remember between about 10 and 10,000 tokens.
 _DUMMY_A_LOG = uniform(math.log(1e-4), math.log(1e-1))
+# Normalising a sum that nearly cancels magnifies rounding, so dummy layers add little to the stream.
+_DUMMY_GAIN = 0.1
 
 
 class DeltaNet:
@@ -47,7 +49,7 @@ class DeltaNet:
             conv=builder.tensor(conv).view(-1, group.conv_width),
             a_log=builder.tensor(Stored(f"{name}.A_log", per_head, torch.float32, _DUMMY_A_LOG, [heads])),
             dt_bias=builder.tensor(Stored(f"{name}.dt_bias", per_head, torch.float32, normal(0.5), [heads])),
-            norm=builder.norm(f"{name}.norm", group.value_dim),
+            norm=builder.norm(f"{name}.norm", group.value_dim, dummy_gain=_DUMMY_GAIN),
             eps=eps,
         )
         out = split_inputs(f"{name}.out_proj", hidden_size, values, spread(heads, group.value_dim))

@@ -13,6 +13,8 @@ from inferd_kernels.fused import add_rms_norm, rms_norm
 
 # The stream, its norm and a block's output, then the next stream and its norm, and the stack's own input.
 STREAM_COPIES = 6
+# Dummy MLPs get small inputs, or a deep stack of them would magnify rounding until it decided the answer.
+DUMMY_MLP_GAIN = 0.5
 
 
 class FeedForward(Protocol):
@@ -33,14 +35,14 @@ class PreNormStack:
         eps: float,
         norm_offset: float = 0.0,
     ) -> None:
-        def norm(name: str) -> Tensor:
-            return builder.norm(f"{prefix}.{name}", hidden_size, norm_offset)
+        def norm(name: str, dummy_gain: float = 1.0) -> Tensor:
+            return builder.norm(f"{prefix}.{name}", hidden_size, norm_offset, dummy_gain)
 
         self._eps, self._offset = eps, norm_offset
         self._first_norm, *next_norms = [norm(f"layers.{index}.input_layernorm") for index in range(len(blocks))]
         next_norms.append(norm("norm"))
         self._layers = [
-            (mixer, norm(f"layers.{index}.post_attention_layernorm"), feed_forward, next_norms[index])
+            (mixer, norm(f"layers.{index}.post_attention_layernorm", DUMMY_MLP_GAIN), feed_forward, next_norms[index])
             for index, (mixer, feed_forward) in enumerate(blocks)
         ]
         self._token_bytes = STREAM_COPIES * hidden_size * builder.dtype.itemsize
