@@ -24,7 +24,7 @@ class Driver:
         shard = shard or Shard()
         self.source = source_of(folder, device, tensor_parallel_size=shard.size, **flags)
         self.model = self.source.load(device, shard)
-        self.device, self.attention, self.gdn, self.mixer_scratch_bytes = device, {}, None, 0
+        self.device, self.attention, self.gdn = device, {}, None
         dtype = self.source.spec.dtype
         self.pages = list(range(max_len // BLOCK_TOKENS, 0, -1))
         table = self.ints([[0] * len(self.pages), self.pages])
@@ -40,7 +40,6 @@ class Driver:
                 recurrent = poisoned(group.layers, 2, values, group.key_dim, group.value_dim, dtype=torch.float32)
                 shape = GdnShape(keys, values, group.key_dim, group.value_dim, group.conv_width)
                 self.gdn = GatedDeltaNet(shape, conv, recurrent, 1, 1)
-                self.mixer_scratch_bytes += GatedDeltaNet.scratch_bytes(shape, group.layers, max_len, 1, 1, dtype)
             else:
                 kv_heads = len(heads_of_rank(group.kv_heads, shard.rank, shard.size))
                 shape = AttentionShape(
@@ -49,7 +48,6 @@ class Driver:
                 cache = poisoned(group.layers, len(self.pages) + 1, 2, kv_heads, BLOCK_TOKENS, group.head_dim)
                 limits = AttentionLimits(1, max_len, max_len, 1)
                 self.attention[group.name] = PagedAttention(shape, limits, cache, table, dtype, backend)
-                self.mixer_scratch_bytes += PagedAttention.scratch_bytes(shape, limits, dtype)
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)

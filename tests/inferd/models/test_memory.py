@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from benchmarks import shapes
+from inferd.models.batch import Batch
 from inferd.models.shard import Shard
 from tests.support import tiny
-from tests.support.model_driver import Driver, source_of
+from tests.support.model_driver import source_of
 from tests.support.shared import shared_file
 
 # Parameters of the text model and of the MTP head. None: transformers is asked.
@@ -93,16 +94,36 @@ def test_weight_bytes_is_what_a_loaded_model_holds(name):
     assert held_bytes(source.load("cpu", Shard())) == source.weight_bytes(1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3_wide", "qwen3_5_wide", "gemma4_wide", "qwen3_5_moe", "gemma4_moe", "gemma4_e"])
-def test_activation_bytes_bounds_a_forward_pass_on_the_gpu(name):
-    length = 4096
-    driver = Driver(tiny.checkpoint(name), "cuda", max_len=length)
-    tokens, batch = driver.ints(tiny.prompt(0, length)), driver.prefill_batch(0, length)
-    driver.model.forward(tokens, batch)  # The libraries' own workspaces appear once, and stay.
+class BareMixer:
+    """Allocates what attention and Gated DeltaNet return, and none of their scratch, which is planned apart."""
+
+    def write(self, layer, q, *_):
+        return None if q is None else q.clone()
+
+    def attend(self, layer, q, gate):
+        return q.clone().flatten(1)
+
+    def forward(self, layer, qkv, z, *_):
+        return z.clone()
+
+
+def peak_bytes(run):
+    run()  # The libraries' own workspaces appear once, and stay.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    driver.model.forward(tokens, batch)
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    print(name, peak, driver.source.activation_bytes(length, 1), driver.mixer_scratch_bytes)
-    assert peak <= driver.source.activation_bytes(length, 1) + driver.mixer_scratch_bytes
+    run()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_wide", "qwen3_5_wide", "gemma4_wide", "qwen3_5_moe", "gemma4_moe", "gemma4_e"])
+def test_activation_bytes_is_a_close_bound_on_the_gpu(name):
+    source = source_of(tiny.checkpoint(name), "cuda", num_speculative_tokens=int(name.startswith("qwen3_5")))
+    model, length = source.load("cuda", Shard()), 4096
+    tokens = torch.tensor(tiny.prompt(0, length), dtype=torch.int32, device="cuda")
+    batch = Batch(tokens, {group.name: BareMixer() for group in source.spec.groups}, BareMixer())
+    peak = peak_bytes(lambda: model.forward(tokens, batch))
+    if model.mtp:
+        hidden = model.forward(tokens, batch)
+        peak = max(peak, peak_bytes(lambda: model.mtp.forward(tokens, hidden, batch)))
+    assert peak <= source.activation_bytes(length, 1) < 3 * peak
