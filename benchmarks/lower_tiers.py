@@ -8,6 +8,7 @@ The prompt has Qwen3.5-27B's cache shape, filled with normal bfloat16 values. Fi
 
 import contextlib
 import mmap
+import multiprocessing
 import os
 import shutil
 import statistics
@@ -15,12 +16,13 @@ import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
+import valkey
 
 from kvd import protocol
 from kvd.admin import Admin
@@ -29,6 +31,7 @@ from kvd.bench.shapes import BLOCK_TOKENS, SHAPES
 from kvd.client import KEY_BYTES, Client, chain_keys, root_key
 from kvd.client.groups import Layout
 from kvd.client.loads import WINDOWS_IN_FLIGHT
+from kvd.tiers.allocator import reuse_large_buffers
 from tests.support.tier_driver import bfloat16_bytes
 from tests.support.valkey_servers import Server
 from tests.support.wire import DaemonProcess, SocketSpeaker
@@ -114,17 +117,38 @@ def _timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start_s
 
 
-def _report(size_bytes: int, rounds: int, steps: dict[str, Callable[[], float]], ceilings: dict[str, str]) -> None:
+def _bare_seconds(url: str) -> float:
+    """Fetches the very values that kvd stored, on one thread or four, and does not decompress, check or keep them."""
+    client: Any = valkey.Valkey.from_url(url)
+    names = list(client.scan_iter(count=10_000))
+
+    def get(share: list[bytes]) -> None:
+        for start in range(0, len(share), 2):
+            pipeline = client.pipeline(transaction=False)
+            for name in share[start : start + 2]:
+                pipeline.get(name)
+            pipeline.execute()
+
+    with ThreadPoolExecutor(4) as threads:
+        shares = [names[first::4] for first in range(4)]
+        return min(_timed(lambda: get(names)), _timed(lambda: list(threads.map(get, shares))))
+
+
+def _report(
+    size_bytes: int, rounds: int, steps: dict[str, Callable[[], float]], ceilings: dict[str, list[str]]
+) -> None:
     """Runs the steps in turn, once to warm up and then `rounds` times. Shares are taken within each round."""
     seconds = defaultdict(list)
     for number in range(rounds + 1):
         for name, step in steps.items():
-            seconds[name] += [step()][: bool(number)]
-    click.echo(f"{size_bytes / 1e6:.0f} MB, {os.cpu_count()} cores\n{'':36}  GB/s  of the ceiling (least to most)")
+            elapsed_s = step()
+            if number:
+                seconds[name].append(elapsed_s)
+    click.echo(f"{size_bytes / 1e6:.0f} MB, {os.cpu_count()} cores\n{'':36}  GB/s  of each ceiling (least to most)")
     for name, samples in seconds.items():
         line = f"{name:36}{size_bytes / statistics.median(samples) / 1e9:6.2f}"
-        if name in ceilings:
-            shares = np.array(seconds[ceilings[name]]) / samples
+        for ceiling in ceilings.get(name, []):
+            shares = np.array(seconds[ceiling]) / samples
             line += f"  {np.median(shares):.0%} ({shares.min():.0%} to {shares.max():.0%})"
         click.echo(line)
 
@@ -165,7 +189,7 @@ def disk(folder: Path, tokens: int, rounds: int, compression: str) -> None:
             "disk to RAM": workload.promote,
             "disk to engine (CPU copy)": workload.load,
         }
-        ceilings = {"store and flush": write, "disk to RAM": read, "disk to engine (CPU copy)": read}
+        ceilings = {"store and flush": [write], "disk to RAM": [read], "disk to engine (CPU copy)": [read]}
         _report(workload.size_bytes, rounds, steps, ceilings)
 
 
@@ -179,33 +203,25 @@ def remote(tokens: int, rounds: int, compression: str) -> None:
             contextlib.closing(Server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         )
         workload = Workload(stack, tokens, "--remote", server.url, "--remote-compression", compression)
-        threads = stack.enter_context(ThreadPoolExecutor(THREADS))
+        spawn = multiprocessing.get_context("spawn")
+        plain = stack.enter_context(ProcessPoolExecutor(1, spawn))
+        tuned = stack.enter_context(ProcessPoolExecutor(1, spawn, reuse_large_buffers))
 
         def write() -> float:
             server.client.flushall()
             return workload.write()
 
-        def get(names: list[bytes]) -> None:
-            for start in range(0, len(names), 2):
-                pipeline = server.client.pipeline(transaction=False)
-                for name in names[start : start + 2]:
-                    pipeline.get(name)
-                pipeline.execute()
-
-        def bare(count: int) -> float:
-            """Fetches the very values that kvd stored, and neither decompresses, checks nor keeps them."""
-            names = list(server.client.scan_iter(count=10_000))
-            return _timed(lambda: list(threads.map(get, [names[first::count] for first in range(count)])))
-
-        ceiling = "bare client, best of 1 or 4 threads"
+        bare = ["bare client", "bare client, kvd's malloc"]
         steps = {
             "store and flush": write,
-            ceiling: lambda: min(bare(1), bare(4)),
+            bare[0]: lambda: plain.submit(_bare_seconds, server.url).result(),
+            bare[1]: lambda: tuned.submit(_bare_seconds, server.url).result(),
             "remote to RAM": workload.promote,
             "remote to engine (CPU copy)": workload.load,
         }
-        ceilings = dict.fromkeys(["remote to RAM", "remote to engine (CPU copy)"], ceiling)
-        _report(workload.size_bytes, rounds, steps, ceilings)
+        _report(
+            workload.size_bytes, rounds, steps, dict.fromkeys(["remote to RAM", "remote to engine (CPU copy)"], bare)
+        )
         click.echo(f"Rates count the bytes before compression ({compression}).")
 
 

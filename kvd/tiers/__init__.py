@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvd.settings import Settings
+from kvd.tiers.allocator import reuse_large_buffers
 
 if TYPE_CHECKING:
     from kvd.core.tier import Tier
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 
 def open_tiers(settings: Settings, wake: Callable[[], None]) -> "list[Tier]":
     """The configured tiers, fastest first. Their threads call `wake` when `poll` has something to do."""
+    if settings.remote or settings.compression == "zstd":
+        reuse_large_buffers()
     # The imports wait until here, so that a tier's libraries are needed only by those who use it.
     tiers: list[Tier] = []
     try:

@@ -1,6 +1,7 @@
 """The `--remote` URL, whose credentials must never be shown."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -28,7 +29,7 @@ class Address:
         """Servers quote the arguments of commands that they do not know, a login among them."""
         for secret in (self.login.get("password"), (self.tls or {}).get("ssl_password"), self.login.get("username")):
             if secret:
-                text = text.replace(secret, "***")
+                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return ascii(text.partition(", with args")[0][:200])[1:-1]
 
 

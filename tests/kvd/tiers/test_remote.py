@@ -236,6 +236,7 @@ def test_a_reply_that_quotes_the_password_is_redacted():
     address = parse_address(f"valkey://:{PASSWORD}@127.0.0.1")
     assert PASSWORD not in repr(address) + address.redact(f"bad \n'{PASSWORD}'")
     assert address.redact(f"unknown command 'AUTH', with args beginning with: '{PASSWORD[:9]}'").endswith("'AUTH'")
+    assert parse_address("valkey://u:p@127.0.0.1").redact("refused u p") == "refused *** ***"
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ MAX_BLOCKS = 128
 class Machine:
     """A daemon with an engine attached. The engine stores from one memory and loads into another."""
 
-    def __init__(self, stack, *flags, ram="4M"):
+    def __init__(self, stack, *flags, ram="4M", **popen):
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")), "kvd")
-        self.daemon = stack.enter_context(DaemonProcess(directory, *map(str, flags), ram=ram))
+        self.daemon = stack.enter_context(DaemonProcess(directory, *map(str, flags), ram=ram, **popen))
         self.source, self.target = (CacheEngine("cpu", SHAPES, MAX_BLOCKS, seed) for seed in (0, 1))
         self.writer, self.reader = (
             stack.enter_context(contextlib.closing(Client(directory, "model", engine.groups)))
@@ -167,6 +167,37 @@ def test_a_damaged_disk_costs_one_miss_and_a_full_one_a_counter(stack, tmp_path)
     machine.flush()
     machine.empty_ram()
     assert machine.resume(prompt, 48) == {DISK}
+    machine.assert_nothing_is_held()
+
+
+STALLING_READS = """
+import os, time
+preadv = os.preadv
+def stalling_preadv(*arguments):
+    while os.path.exists(os.path.dirname(__file__) + "/stalled"):
+        time.sleep(0.01)
+    return preadv(*arguments)
+os.preadv = stalling_preadv
+"""
+
+
+def test_a_stalled_disk_costs_one_miss_while_ram_goes_on_serving(stack, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STALLING_READS)
+    flags = "--disk", tmp_path, "--disk-size", "16M", "--disk-timeout", "2"
+    machine = Machine(stack, *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    machine.store(prompt := Prompt(9), 8)
+    wait_until(lambda: machine.kvd("flush").exit_code == 0)
+    machine.empty_ram()
+    (tmp_path / "stalled").touch()
+    assert machine.resume(prompt, 8) is None
+    wait_until(lambda: machine.counter("disk_stalls"))
+    assert machine.reader.lookup(prompt.chain).result(WAIT_S).fork == 0
+    assert machine.store(prompt, 8) == 9 and machine.resume(prompt, 8) == {RAM}
+    assert machine.kvd("flush").exit_code != 0
+    (tmp_path / "stalled").unlink()
+    wait_until(lambda: machine.kvd("flush").exit_code == 0)
+    machine.empty_ram()
+    assert machine.resume(prompt, 8) == {DISK}
     machine.assert_nothing_is_held()
 
 
