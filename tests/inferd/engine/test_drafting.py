@@ -1,6 +1,7 @@
 """MTP never changes an answer, a state or a hit."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -142,6 +143,33 @@ def test_a_seeded_request_samples_the_same_with_and_without_drafts(device):
     assert replies[0] == replies[1]
     assert len({tuple(tokens) for tokens in replies[0]}) == len(settings)
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
+
+
+def test_sampled_drafts_follow_the_models_distribution():
+    """The second token of a reply is the first that is drafted. Its marginal comes from transformers."""
+    prompt, draws = tiny.prompt(5, 6), 1200
+
+    def top_three(tokens):
+        values, best = tiny.logits("qwen3_5", tokens)[-1].topk(3)
+        return dict(zip(best.tolist(), values.softmax(0).tolist(), strict=True))
+
+    chances = {
+        (first, second): p * q
+        for first, p in top_three(prompt).items()
+        for second, q in top_three([*prompt, first]).items()
+    }
+    with running("qwen3_5", num_speculative_tokens=1, max_num_seqs=64) as driver:
+        likeliest = {
+            first: max((pair for pair in chances if pair[0] == first), key=chances.get) for first, _ in chances
+        }
+        tokens = driver.engine.worker.space.tokens
+        force_drafts(driver, lambda row: [*prompt, *likeliest[int(tokens[row])]], lambda length: 1)
+        ids = [driver.submit(prompt, 2, sampling=Sampling(temperature=1, top_k=3, seed=seed)) for seed in range(draws)]
+        driver.drain()
+        counts, stats = Counter(tuple(driver.replies[request_id].tokens) for request_id in ids), driver.engine.stats()
+    assert set(counts) <= set(chances) and 0.3 * draws < stats.accepted_tokens < draws
+    chi_square = sum((counts[pair] - draws * chance) ** 2 / (draws * chance) for pair, chance in chances.items())
+    assert chi_square < 26.1  # The 99.9th percentile at 8 degrees of freedom.
 
 
 def test_engines_with_and_without_a_head_share_the_targets_blocks(kvd):

@@ -168,3 +168,12 @@ def test_whatever_changes_the_numbers_changes_the_keys(kvd, tmp_path):
     weights["model.norm.weight"][0] += 1
     save_file(weights, copy / "model.safetensors")
     assert cached(copy) == {}
+
+
+def test_models_take_turns_on_one_daemon_and_replicas_share_their_hits(kvd):
+    prompt = tiny.prompt(11, 200)
+    for name, cached in [("qwen3_5", {}), ("llama", {}), ("qwen3_5", {"ram": 192})]:
+        with running(name, kvd) as one, running(name, kvd) as replica:
+            assert one.generate(prompt).cached == cached
+            reply = replica.generate(prompt, 4)
+            assert (reply.tokens, reply.cached) == (tiny.greedy(name, prompt, 4), {"ram": 192})
