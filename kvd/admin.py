@@ -33,7 +33,7 @@ class Admin:
         self._directory = directory
         self._request = 0
         self._owed = 0
-        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.linger = 0
         self._socket.reconnect_ivl = -1
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
@@ -73,7 +73,7 @@ class Admin:
 
     def _receive(self, request_id: int) -> protocol.Reply | None:
         """The reply, or None if it is time to check that the daemon is alive."""
-        while ready := dict(self._poller.poll(TIMEOUT_S * 500)):
+        while ready := dict(self._poller.poll(int(TIMEOUT_S / 2 * 1000))):
             if self._socket not in ready:
                 raise KvdError(f"kvd at {self._directory} has stopped")
             try:

@@ -158,7 +158,7 @@ def _parse_file(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise KvdError(f"{path} is nested too deeply; settings are plain `key = value` lines") from None
     except ValueError as error:
-        raise KvdError(f'{path} is not valid TOML: {error}. Sizes and paths need quotes: ram = "64G"') from None
+        raise KvdError(f'{path} is not valid TOML: {error}. Lines need quotes and plain spaces: ram = "64G"') from None
 
 
 def _from_file(path: Path) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class Client:
         hello.node = copier.node
         self._closed = False
         self._attachment = Attachment(Path(directory).absolute(), hello, copier)
-        self._loader = Loader(self._attachment, copier)
+        self._loader = Loader(self._attachment, copier, layouts[0])
         self._storer = Storer(self._attachment, copier)
 
     @property

@@ -1,6 +1,7 @@
 """Block keys: a SHA-256 chain over token blocks, rooted in all else that decides a block's content."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -33,8 +34,8 @@ def chain_keys(parent: bytes, tokens: Sequence[int], block_tokens: int = 64) -> 
     if block_tokens < 1:
         raise ValueError(f"a block cannot have {block_tokens} tokens")
     try:
-        data = struct.pack(f"<{len(tokens)}I", *tokens)
-    except struct.error:
+        data = array("I", tokens).tobytes()
+    except (OverflowError, TypeError):
         raise ValueError("tokens must be integers from 0 to 2**32 - 1") from None
     block_bytes = 4 * block_tokens
     keys = []

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kvd import protocol
 from kvd.client.attachment import Attachment, Session
-from kvd.client.copying.job import Copier, Job, Placement, Running, objects_per_job
+from kvd.client.copying.job import Copier, Job, Placement, Running, objects_per_job, rehearse
 from kvd.client.groups import Layout
 from kvd.client.match import Match
 
@@ -30,7 +31,7 @@ class Transfer:
     def __init__(self) -> None:
         self.future = Future()
         self.future.set_running_or_notify_cancel()
-        self._cancelled: Future[None] = Future()
+        self._cancelled: Future[Any] = Future()
 
     def cancel(self) -> None:
         """Start no further copies. The slots are still in use until `future` is done."""
@@ -164,11 +165,12 @@ class _Load:
 class Loader:
     """Hits in RAM share one bus, so they go in order. Fetches have threads of their own and never hold them up."""
 
-    def __init__(self, attachment: Attachment, copier: Copier) -> None:
+    def __init__(self, attachment: Attachment, copier: Copier, any_layout: Layout) -> None:
         self._attachment = attachment
         self._copier = copier
         self._from_ram = ThreadPoolExecutor(1, "kvd-load", copier.enter_thread)
         self._from_below = ThreadPoolExecutor(FETCHING_LOADS, "kvd-fetch", copier.enter_thread)
+        self._from_ram.submit(rehearse, copier, any_layout).result()
 
     def load(self, match: Match, wanted: list[Wanted], after: int | None) -> Transfer:
         load = _Load(self._copier, match, wanted, after)

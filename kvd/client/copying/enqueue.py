@@ -28,7 +28,7 @@ _COPY, _COPY_BATCH, _LAUNCH, _RECORD, _WAIT = range(5)
 
 def driver_functions(driver: ctypes.CDLL) -> np.ndarray:
     """The addresses of the functions, with 0 for the batched copy where the driver is older than CUDA 13."""
-    pointers = [ctypes.cast(getattr(driver, name, None), ctypes.c_void_p) for name in _FUNCTIONS]
+    pointers = [ctypes.cast(getattr(driver, name, 0), ctypes.c_void_p) for name in _FUNCTIONS]
     return np.array([pointer.value or 0 for pointer in pointers], np.int64)
 
 

@@ -1,6 +1,7 @@
 """From the daemon's extents to a job for a copier. Nothing that the daemon says is used before it is checked here."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numba
@@ -154,3 +155,12 @@ class Placement:
         seeds = np.empty((len(rows), layout.local_parts), np.uint64)
         _fill_seeds(keys ^ layout.tag, generations, layout.group.first_part, layout.part_bytes, seeds)
         return Job(layout, keys, generations, slots, seeds, spans[:count], self._pool.pinned.is_set())
+
+
+def rehearse(copier: Copier, layout: Layout) -> None:
+    """Copy nothing, both ways. numba's first calls take 10 ms, which would fall on the first hit after a start."""
+    pool, none = Pool(Path(), [], copier), np.zeros(0, np.int64)
+    job = Placement(protocol.Objects(), layout, pool, 0).job(none, np.zeros((0, 2), np.uint64), none)
+    pool.close(wait=True)
+    copier.load(job, None)()
+    copier.store(job, None)()

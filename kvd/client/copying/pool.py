@@ -6,6 +6,8 @@ import logging
 import mmap
 import os
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +19,7 @@ PIECE_BYTES = 64 << 20
 """Pinning stalls the engine's kernel launches for as long as one piece takes. No DMA may span two pieces."""
 PIN_ATTEMPTS = 3
 PIN_RETRY_S = 5.0
+RESERVE_PATIENCE_S = 2.0
 
 _MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None)  # `mmap.madvise` would hold the GIL.
@@ -48,6 +51,8 @@ class Pool:
     def __init__(self, directory: Path, segments: list[SegmentInfo], pinner: Pinner) -> None:
         self.pinned = threading.Event()
         self._directory = directory
+        self._paths = [directory / segment.name for segment in segments]
+        self._daemon_advances = True
         self._pinner = pinner
         self._identities: list[tuple[int, int, int]] = []
         self._maps = [self._map(segment) for segment in segments]
@@ -74,6 +79,8 @@ class Pool:
             mapping = mmap.mmap(file.fileno(), segment.size_bytes)  # This refuses a file that is too short.
         mapping.madvise(mmap.MADV_DONTDUMP)
         mapping.madvise(mmap.MADV_DONTFORK)
+        with suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
         return mapping
 
     def _keep_pinned(self, pieces: list[tuple[int, int]]) -> None:
@@ -93,10 +100,12 @@ class Pool:
 
     def _pin(self, pieces: list[tuple[int, int]]) -> list[tuple[int, int]]:
         """Returns the pieces that are still not pinned."""
-        failed, cause = [], None
+        failed: list[tuple[int, int]] = []
+        cause = None
         for index, (address, size_bytes) in enumerate(pieces):
             if self._closing.is_set():
                 return failed + pieces[index:]
+            self._let_daemon_reserve(address + size_bytes)
             # Filling the page tables first takes most of the work out of the driver's lock. Old kernels refuse it.
             _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE)
             try:
@@ -109,6 +118,17 @@ class Pool:
                 "%d pieces of kvd's pool could not be pinned, so their copies are slow: %s", len(failed), cause
             )
         return failed
+
+    def _let_daemon_reserve(self, end_address: int) -> None:
+        """Whoever touches a page first is charged for it. So stay behind a new daemon, as long as that advances."""
+        index = next(i for i, (start, size) in enumerate(self.segments) if start < end_address <= start + size)
+        end_bytes = end_address - self.segments[index, 0]
+        seen_bytes, deadline_s = -1, 0.0
+        with suppress(OSError):
+            while self._daemon_advances and (reserved_bytes := self._paths[index].stat().st_blocks * 512) < end_bytes:
+                if reserved_bytes > seen_bytes:
+                    seen_bytes, deadline_s = reserved_bytes, time.monotonic() + RESERVE_PATIENCE_S
+                self._daemon_advances = time.monotonic() < deadline_s and not self._closing.wait(0.01)
 
 
 def _pieces(address: int, size_bytes: int) -> list[tuple[int, int]]:

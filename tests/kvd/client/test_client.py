@@ -238,3 +238,26 @@ def test_bad_arguments_raise_in_the_caller_before_any_copy(shared_daemon, connec
         client.store([])
     with pytest.raises(KvdError, match="too long"):
         Client(shared_daemon.directory / ("x" * 100), "n", [Group("kv", "paged", [PAGES])])
+
+
+@pytest.mark.gpu
+def test_a_client_attaches_and_copies_while_the_engine_captures_a_graph(start_daemon, stack):
+    import cupy
+
+    engine, prompt, daemon = CacheEngine("gpu", HYBRID[:1]), Prompt(3), start_daemon(wait=False)
+    daemon.kill()
+    client = stack.enter_context(Client(daemon.directory, "n", engine.groups))
+    counter = cupy.zeros(1)
+    counter += 1
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        counter += 1
+        daemon.start()
+        assert client.wait_pinned(WAIT_S)
+        assert client.store(prompt.items(kv=in_place(3))).result(WAIT_S) == 3
+        assert restore(client, prompt, kv=[(0, 4), (1, 5), (2, 6)]) == set()
+        stream.end_capture().launch(stream)
+        stream.synchronize()
+    assert counter.get() == 2
+    assert np.array_equal(engine.objects("kv")[4:7], engine.objects("kv")[:3])

@@ -1,6 +1,7 @@
 """The copiers by themselves, on a pool and extents that the test makes."""
 
 import itertools
+import os
 import tempfile
 import threading
 from pathlib import Path
@@ -54,7 +55,8 @@ class Bench:
 
 
 @pytest.fixture
-def make_bench():
+def make_bench(monkeypatch):
+    monkeypatch.setattr(pool_module, "RESERVE_PATIENCE_S", 0)  # No daemon fills these segments.
     benches = []
     with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
 
@@ -194,6 +196,15 @@ def test_copies_go_on_while_pinning_is_slow_or_has_failed(make_bench, monkeypatc
     assert "1 pieces of kvd's pool could not be pinned" in caplog.text
     bench.memory[offsets[0] :][:size_bytes] = 0
     assert_round_trip(bench, engine, extents)
+
+
+def test_pinning_stays_behind_the_daemons_reserving(make_bench, monkeypatch):
+    monkeypatch.setattr(pool_module, "RESERVE_PATIENCE_S", WAIT_S)
+    bench = make_bench(CacheEngine("cpu").groups[0], 1 << 20)
+    assert not bench.pool.pinned.wait(0.1)
+    assert os.stat(bench.memory.filename).st_blocks == 0
+    bench.memory[:] = 0
+    assert bench.pool.pinned.wait(WAIT_S)
 
 
 GATED_COPY = r"""
