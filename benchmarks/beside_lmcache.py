@@ -6,9 +6,9 @@ LMCache is no dependency of this project. Give it an environment of its own:
     .venv/bin/python benchmarks/beside_lmcache.py /tmp/lmcache
 
 Both copy the paged KV of Qwen3.5-27B; its state is left out, since one of LMCache's modes takes only one group. kvd
-validates what it copies, evicts while it stores, and looks up 2,048 keys among a million objects. LMCache evicts between
-the timed calls, and looks up its 512 larger chunks in an index that holds only a few prompts. It hashes the tokens inside
-its lookup, so kvd's row is shown with and without the hashing.
+validates what it copies, evicts while it stores, and looks up 2,048 keys among a million objects. LMCache evicts
+between the timed calls, and looks up its 512 larger chunks in an index that holds only a few prompts. It hashes the
+tokens inside its lookup, so kvd's row is shown with and without the hashing.
 """
 
 import json

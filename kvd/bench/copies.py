@@ -3,7 +3,10 @@
 import random
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
+
+import numpy as np
 
 from kvd.bench.devices import Device
 from kvd.bench.shapes import BLOCK_TOKENS, SHAPES
@@ -25,6 +28,13 @@ class CopyResult:
     load_ceiling: float
 
 
+def start_daemon(size_bytes: int, flag: str) -> PrivateDaemon:
+    try:
+        return PrivateDaemon(size_bytes)
+    except KvdError as error:
+        raise KvdError(f"{error}. For a smaller benchmark, lower {flag}") from None
+
+
 def wait_ready(client: Client) -> None:
     if not client.wait_pinned(READY_S):
         raise KvdError(f"the benchmark's daemon was not ready and pinned after {READY_S:.0f} s")
@@ -38,8 +48,8 @@ def chain_items(group: str, root: bytes, chain: bytes, pairs: list[tuple[int, in
 
 def measure_copies(device: Device, model: str, tokens: int, rounds: int) -> CopyResult:
     blocks = {shape.name: shape.blocks(tokens // BLOCK_TOKENS) for shape in SHAPES[model]}
-    groups = [shape.group(device.allocate, len(blocks[shape.name]) + 1) for shape in SHAPES[model]]
-    size_bytes = sum(array[0].size * len(blocks[group.name]) for group in groups for array in group.arrays)
+    one_slot = [shape.group(lambda dimensions: np.empty(dimensions, np.uint8), 1) for shape in SHAPES[model]]
+    size_bytes = sum(array.size * len(blocks[group.name]) for group in one_slot for array in group.arrays)
     shuffle = random.Random(0)
 
     def scattered() -> dict[str, list[tuple[int, int]]]:
@@ -49,7 +59,10 @@ def measure_copies(device: Device, model: str, tokens: int, rounds: int) -> Copy
         }
 
     samples = []
-    with PrivateDaemon(size_bytes * 5 // 2) as daemon, Client(daemon.directory, "bench", groups, model=model) as client:
+    with ExitStack() as stack:
+        daemon = stack.enter_context(start_daemon(size_bytes * 5 // 2, "--tokens"))
+        groups = [shape.group(device.allocate, len(blocks[shape.name]) + 1) for shape in SHAPES[model]]
+        client = stack.enter_context(Client(daemon.directory, "bench", groups, model=model))
         wait_ready(client)
         for number in range(_WARM_UP_ROUNDS + rounds):
             root = root_key(round=number)

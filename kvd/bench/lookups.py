@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from kvd.bench.copies import chain_items, wait_ready
+from kvd.bench.copies import chain_items, start_daemon, wait_ready
 from kvd.bench.shapes import BLOCK_TOKENS
-from kvd.client import KEY_BYTES, Client, Group, KvdError, PrivateDaemon
+from kvd.client import KEY_BYTES, Client, Group, KvdError
 
 BLOCKS = 131072 // BLOCK_TOKENS
 _SNAPSHOT_BLOCKS = 8192 // BLOCK_TOKENS
@@ -85,7 +85,7 @@ def measure_lookups(objects: int) -> LookupResult:
     page = np.zeros((1, 4, _OBJECT_BYTES // 4), np.uint8)
     groups = [Group("kv", "paged", [page]), Group("state", "state", [page])]
     size_bytes = (objects + 4 * BLOCKS) * _OBJECT_BYTES * 9 // 8
-    with PrivateDaemon(size_bytes) as daemon, Client(daemon.directory, "bench", groups) as client:
+    with start_daemon(size_bytes, "--objects") as daemon, Client(daemon.directory, "bench", groups) as client:
         wait_ready(client)
         chains, held = _fill(client, objects)
         samples = []

@@ -191,3 +191,9 @@ def test_bench_reports_its_ratios(monkeypatch):
     assert report["store_vs_ceiling"] == copy["store_rate"] / copy["store_ceiling"] > 0
     assert report["load_vs_ceiling"] == copy["load_rate"] / copy["load_ceiling"] > 0
     assert report["lookup_128k_vs_echo"] == lookups["lookup_s"] / lookups["echo_s"] > 0
+
+
+def test_a_bench_that_cannot_fit_names_the_flag_to_lower(monkeypatch):
+    monkeypatch.setattr("shm.segments.free_bytes", lambda _: 1 << 20)
+    monkeypatch.setattr("kvd.client.private._FREEING_S", 0)
+    assert "lower --tokens" in invoke("bench", "--device", "cpu", code=1)
