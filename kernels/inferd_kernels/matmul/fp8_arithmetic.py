@@ -1,6 +1,6 @@
 """FP8 arithmetic: activations are rounded to E4M3.
 
-cuBLAS takes a scale for each group of 128 activations. Our kernels take one for each row, and apply it after their loop.
+cuBLAS takes a scale for each group of 128 activations. Our kernels take one for each row, applied after their loop.
 """
 
 from functools import cache
