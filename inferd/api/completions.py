@@ -15,6 +15,7 @@ from inferd.text.errors import InputError
 from inferd.text.lark import Lark
 
 MAX_SEQUENCES = 2048
+MAX_ECHOED_VALUES = 1 << 22
 _DEFAULT_MAX_TOKENS = 16
 
 
@@ -44,6 +45,10 @@ class CompletionReply(Reply):
             prompt_logprobs=body.logprobs if body.echo else None,
             grammar=answer and Lark({}).grammar(answer),
         )
+        if body.echo or body.return_token_ids:
+            values_each = 1 + (body.logprobs or 0) * bool(body.echo)
+            if values_each * sum(len(request.prompt) for request in self.job.requests) > MAX_ECHOED_VALUES:
+                raise InputError("prompt", f"a reply may repeat at most {MAX_ECHOED_VALUES} prompt tokens and logprobs")
         self._offsets = [0] * len(self.job.requests)
         self._token_text = functools.cache(self._read_token)
 

@@ -35,13 +35,8 @@ def decode(data: bytes | msgspec.Raw, kind: type[T], field: str = "") -> T:
         raise _invalid(error, field) from None
     except RecursionError:
         raise _too_deep(_field_at(bytes(data), len(data), field)) from None
-    except UnicodeDecodeError:
-        valid = bytes(data).decode(errors="replace").partition("\ufffd")[0]
-        raise InputError(_field_at(bytes(data), len(valid.encode()), field), "not valid UTF-8") from None
-    except msgspec.DecodeError as error:
-        offset = re.search(r"\(byte (\d+)\)", str(error))
-        end = int(offset[1]) if offset else _lone_surrogate(bytes(data))
-        problem = str(error) if offset or end == len(data) else "JSON is malformed: a lone surrogate"
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        end, problem = _locate(bytes(data), str(error))
         raise InputError(_field_at(bytes(data), end, field), problem) from None
 
 
@@ -97,10 +92,18 @@ def _too_deep(field: str | None) -> InputError:
     return InputError(field, f"JSON may be nested at most {MAX_DEPTH} levels deep")
 
 
-def _lone_surrogate(data: bytes) -> int:
-    """msgspec reports one near the end of a body as truncation."""
-    lone = re.search(rb"\\u[dD][89abAB]..(?!\\u)", data[-16:])
-    return max(0, len(data) - 16) + lone.start() if lone else len(data)
+def _locate(data: bytes, message: str) -> tuple[int, str]:
+    """The byte at which JSON is broken, and how."""
+    if offset := re.search(r"\(byte (\d+)\)", message):
+        return int(offset[1]), message
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return error.start, "not valid UTF-8"
+    # msgspec takes a lone surrogate near the end for truncation.
+    if lone := re.compile(rb"\\u[dD][89abAB]..(?!\\u)").search(data, max(0, len(data) - 16)):
+        return lone.start(), "JSON is malformed: a lone surrogate"
+    return len(data), message
 
 
 def _field_at(data: bytes, end: int, field: str) -> str | None:

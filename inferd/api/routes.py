@@ -22,6 +22,7 @@ from inferd.engine.client import EngineClient
 from inferd.text.errors import InputError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_TOKENIZE_CHARS = 4 << 20
 
 T = TypeVar("T")
 
@@ -86,6 +87,9 @@ class Routes:
         if text is None:
             chat = template_input(self._read(data, ChatBody), self._model)
             text, special = self._model.need_template().render(chat), bool(body.add_special_tokens)
+        if len(text) > MAX_TOKENIZE_CHARS:
+            problem = f"the text has {len(text)} characters, and the limit is {MAX_TOKENIZE_CHARS}"
+            raise InputError("messages" if body.prompt is None else "prompt", problem)
         ids = tokenizer.encode(text, add_special_tokens=special, cache_salt=body.cache_salt or "")
         spellings = list(map(tokenizer.spelling, ids)) if body.return_token_strs else None
         limit = self._engine.info.max_model_len

@@ -12,7 +12,7 @@ from inferd.api.routes import Routes
 from inferd.engine.messages import EngineInfo, Logprobs, Output, Stats
 from inferd.text.tokenizer import Tokenizer
 from tests.support.server import HttpClient
-from tests.support.tokenizers import VOCAB_SIZE, pretrained
+from tests.support.vocabularies import VOCAB_SIZE, pretrained
 
 
 class Loop:

@@ -11,7 +11,7 @@ from inferd.text.calls.hermes import write_call
 from inferd.text.lark import Lark
 from tests.support.scripted import InProcessServer, text_model
 from tests.support.server import Kvd, wait_for
-from tests.support.tokenizers import PUBLISHED, published_template, write_hybrid_model
+from tests.support.vocabularies import PUBLISHED, published_template, write_hybrid_model
 
 BLOCK = 64
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}}
@@ -137,6 +137,12 @@ def after_the_restart(chat):
         chat.messages[-1] = {"role": "user", "content": chat.messages[-1]["content"] + " and more"}
         edited = chat.send("another reply", slack=1000)
         assert edited.cached_tokens >= answers[turn].cached_tokens > 0
+
+    # The first other question on this system prompt shows where the fork is, and the rest resume there.
+    for number in range(3):
+        chat.messages[1:] = [{"role": "user", "content": f"{number} " + "the user asks a question " * 20}]
+        other = chat.send("yes", slack=BLOCK if number else 1000)
+    assert other.cached_tokens >= BLOCK
 
 
 def test_ten_turns_and_five_tool_rounds_recompute_at_most_a_block_more_than_what_changed(loop, tmp_path):

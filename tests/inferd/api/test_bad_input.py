@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from inferd.api.routes import MAX_BODY_BYTES
 from tests.support.scripted import InProcessServer, ScriptedEngine, text_model
-from tests.support.tokenizers import TOOL_TEMPLATE
+from tests.support.vocabularies import TOOL_TEMPLATE
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASK = {"messages": [{"role": "user", "content": "hi"}]}
@@ -97,6 +97,8 @@ BAD = [
     (COMPLETIONS, {"prompt": ""}, "prompt", "empty"),
     (COMPLETIONS, {"prompt": [1] * 4096}, "prompt", "maximum context length is 4096"),
     (COMPLETIONS, {"prompt": [1] * 4000, "max_tokens": 97}, "max_tokens", "4000 for the prompt and 97"),
+    (COMPLETIONS, {"prompt": [1] * 4000, "n": 128, "echo": True, "logprobs": 20}, "prompt", "may repeat at most"),
+    ("/tokenize", {"prompt": "a" * 5_000_000}, "prompt", "5000000 characters"),
     ("/tokenize", {}, "messages", "required"),
     ("/detokenize", {"tokens": [2**40]}, "tokens", "outside the vocabulary"),
 ]

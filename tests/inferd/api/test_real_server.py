@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from inferd.cli import main
 from tests.support.server import Kvd, Server, wait_for
-from tests.support.tokenizers import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
+from tests.support.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the official client says of /v1/completions.
 
@@ -104,24 +104,26 @@ def test_echo_gives_a_prompt_the_scores_that_its_tokens_had_when_generated(serve
     assert scores[1][0] is None and scores[1][3:] == pytest.approx(scores[0], abs=1e-3)
 
 
-def test_tool_choice_is_enforced_under_mtp(server, client):
+def choices(server, **fields):
+    return server.post("/v1/chat/completions", ASK | {"n": 3, "seed": 0, "max_tokens": 1000} | fields)["choices"]
+
+
+def test_tool_choice_is_enforced_under_mtp(server):
     drafted = server.metric("inferd_draft_tokens_total")
-    ask = ASK | {"tools": TOOLS, "n": 3, "seed": 0, "max_tokens": 300}
-    eager = {token("<tool_call>"): 100}
+    eager = {"tools": TOOLS, "parallel_tool_calls": False, "logit_bias": {token("<tool_call>"): 100}}
+    hasty = eager | {"logit_bias": {token("</think>"): 100}}
     cases = [
-        ({"tool_choice": "required", "parallel_tool_calls": False}, {"weather", "tides"}),
-        ({"tool_choice": {"type": "function", "function": {"name": "tides"}}}, {"tides"}),
-        ({"tool_choice": "auto", "parallel_tool_calls": False, "logit_bias": eager}, {"weather", "tides"}),
+        (hasty, "required", {"weather", "tides"}),
+        (hasty, {"type": "function", "function": {"name": "tides"}}, {"tides"}),
+        (eager, "auto", {"weather", "tides"}),
     ]
-    for fields, names in cases:
-        bias = fields.pop("logit_bias", {}) | {token("<think>"): -100}
-        for choice in client.chat.completions.create(**ask, **fields, logit_bias=bias).choices:
-            (call,) = choice.message.tool_calls
-            assert (
-                choice.finish_reason == "tool_calls" and call.function.name in names and valid(call.function.arguments)
-            )
-    refused = client.chat.completions.create(**ask | {"max_tokens": 4}, tool_choice="none", logit_bias=eager)
-    assert not any(choice.message.tool_calls or "<tool_call>" in choice.message.content for choice in refused.choices)
+    for fields, tool_choice, names in cases:
+        for choice in choices(server, **fields, tool_choice=tool_choice):
+            (call,) = choice["message"]["tool_calls"]
+            assert choice["finish_reason"] == "tool_calls"
+            assert call["function"]["name"] in names and valid(call["function"]["arguments"])
+    for choice in choices(server, **eager, tool_choice="none", max_tokens=4):
+        assert "<tool_call>" not in str(choice) and "tool_calls" not in choice["message"]
     assert server.metric("inferd_draft_tokens_total") > drafted
 
 
@@ -136,15 +138,15 @@ def test_parallel_calls_reach_the_official_clients_stream(client):
     assert all(valid(call.function.arguments) for call in calls)
 
 
-def test_response_format_is_enforced_after_reasoning(client):
+def test_response_format_is_enforced_after_reasoning(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA, "strict": True}}
-    ask = ASK | {"seed": 0, "n": 3, "reasoning_effort": "low", "logit_bias": {token("</think>"): 4}}
-    choices = client.chat.completions.create(**ask, response_format=wanted).choices
-    assert all(choice.finish_reason == "stop" and valid(choice.message.content) for choice in choices)
-    assert any(getattr(choice.message, "reasoning_content", None) for choice in choices)
-    ask["logit_bias"] |= {token('"'): 6, token("}"): 6}
-    for choice in client.chat.completions.create(**ask, response_format={"type": "json_object"}).choices:
-        assert isinstance(json.loads(choice.message.content), dict)
+    bias = {token("</think>"): 4}
+    replies = choices(server, response_format=wanted, reasoning_effort="low", logit_bias=bias)
+    assert all(choice["finish_reason"] == "stop" and valid(choice["message"]["content"]) for choice in replies)
+    assert any(choice["message"].get("reasoning_content") for choice in replies)
+    bias |= {token('"'): 6, token("}"): 6}
+    for choice in choices(server, response_format={"type": "json_object"}, logit_bias=bias):
+        assert isinstance(json.loads(choice["message"]["content"]), dict)
 
 
 def test_200_streams_of_which_a_third_are_dropped(server, kvd):

@@ -11,7 +11,7 @@ from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
 from inferd.text.schemas import Schema
 from inferd.text.tokenizer import Tokenizer
-from tests.support.tokenizers import VOCAB_SIZE, pretrained
+from tests.support.vocabularies import VOCAB_SIZE, pretrained
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
 PROPERTIES = {

@@ -9,7 +9,7 @@ from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
 from inferd.text.schemas import Schema
 from inferd.text.tokenizer import Tokenizer
-from tests.support.tokenizers import PUBLISHED, pretrained, published_template
+from tests.support.vocabularies import PUBLISHED, pretrained, published_template
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 PROPERTIES = {

@@ -7,7 +7,7 @@ from inferd.text.errors import InputError
 from inferd.text.jinja import compile_template
 from inferd.text.markup import CALL_SYNTAXES, Markup
 from inferd.text.tokenizer import Tokenizer
-from tests.support.tokenizers import PLAIN_TEMPLATE, PUBLISHED, pretrained, published_template
+from tests.support.vocabularies import PLAIN_TEMPLATE, PUBLISHED, pretrained, published_template
 
 PARAMETERS = {"type": "object", "properties": {"items": {"type": "array", "items": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Ünï <b>", "parameters": PARAMETERS}}]
@@ -48,6 +48,24 @@ def test_published_templates_give_the_tokens_that_transformers_gives(name):
                 **variables,
             )
             assert ours.prompt(Chat(messages[:count], tools, variables), 10_000).tokens == expected
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_resume_points_enclose_the_place_where_the_next_question_leaves_a_tool_loop(name, thinking):
+    def prompt(renderer, messages):
+        return renderer.prompt(Chat(messages, TOOLS, {"enable_thinking": thinking}), 10_000)
+
+    warm, restarted = (template(published_template(name), PUBLISHED[name][0]) for _ in range(2))
+    messages = long_chat()
+    last_question = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    first_round, last_round = prompt(warm, messages[: last_question + 1]), prompt(warm, messages[:-1])
+    following = prompt(warm, messages + QUESTION).tokens
+    fork = next(at for at, (a, b) in enumerate(zip(last_round.tokens, following, strict=False)) if a != b)
+    start, end = first_round.resume_points
+    assert start <= fork <= end == len(first_round.tokens) < start + 32
+    assert last_round.resume_points == [start, end, len(last_round.tokens) - (end - start), len(last_round.tokens)]
+    assert prompt(restarted, messages[:-1]) == last_round
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from inferd.text import tokenizer as module
 from inferd.text.detokenizer import Detokenizer, StopStrings
 from inferd.text.errors import InputError
 from inferd.text.tokenizer import Tokenizer
-from tests.support.tokenizers import GEMMA_SPECIAL, QWEN_PLAIN, QWEN_SPECIAL, pretrained
+from tests.support.vocabularies import GEMMA_SPECIAL, QWEN_PLAIN, QWEN_SPECIAL, pretrained
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 MARKERS = [*QWEN_SPECIAL, *QWEN_PLAIN, *GEMMA_SPECIAL]
