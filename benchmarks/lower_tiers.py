@@ -7,7 +7,6 @@ The prompt has Qwen3.5-27B's cache shape, filled with normal bfloat16 values. Fi
 """
 
 import contextlib
-import mmap
 import multiprocessing
 import os
 import shutil
@@ -22,7 +21,6 @@ from typing import Any
 
 import click
 import numpy as np
-import valkey
 
 from kvd import protocol
 from kvd.admin import Admin
@@ -32,6 +30,7 @@ from kvd.client import KEY_BYTES, Client, chain_keys, root_key
 from kvd.client.groups import Layout
 from kvd.client.loads import WINDOWS_IN_FLIGHT
 from kvd.tiers.allocator import reuse_large_buffers
+from shm.headers import PAGE_BYTES
 from tests.support.tier_driver import bfloat16_bytes
 from tests.support.valkey_servers import Server
 from tests.support.wire import DaemonProcess, SocketSpeaker
@@ -51,13 +50,14 @@ class Workload:
         groups = [shape.group(_filled, len(spans[shape.name])) for shape in SHAPES[MODEL]]
         self.size_bytes = sum(array.size for group in groups for array in group.arrays)
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")), "kvd")
-        stack.enter_context(DaemonProcess(directory, *flags, ram=self.size_bytes * 5 // 4))
+        stack.enter_context(DaemonProcess(directory, *flags, "--numa", "off", ram=self.size_bytes * 5 // 4))
         self._admin = stack.enter_context(Admin(directory))
         self._client = stack.enter_context(Client(directory, "bench", groups))
         wait_ready(self._client)
         specs = [Layout(index, group, "bench").spec for index, group in enumerate(groups)]
         self._speaker = stack.enter_context(contextlib.closing(SocketSpeaker(directory, specs, "bench")))
         self._window_bytes = self._speaker.hello().window_bytes
+        self.pool = self._speaker.memory[0]
 
     def write(self) -> float:
         """From the engine's memory until the tier has made it durable."""
@@ -67,7 +67,9 @@ class Workload:
         self._chain = chain_keys(root, range(self._tokens))
         items = [item for name, pairs in self._slots.items() for item in chain_items(name, root, self._chain, pairs)]
         start_s = time.perf_counter()
-        stored = self._client.store(items).result()
+        # A few blocks at a time, as a prefill makes them.
+        futures = [self._client.store(items[at : at + 8]) for at in range(0, len(items), 8)]
+        stored = sum(future.result() for future in futures)
         self._admin.ask(protocol.Flush(), protocol.Ok)
         if stored != len(items):
             raise click.ClickException(f"only {stored} of {len(items)} objects were stored")
@@ -119,6 +121,8 @@ def _timed(work: Callable[[], Any]) -> float:
 
 def _bare_seconds(url: str) -> float:
     """Fetches the very values that kvd stored, on one thread or four, and does not decompress, check or keep them."""
+    import valkey  # The disk benchmark runs without it.
+
     client: Any = valkey.Valkey.from_url(url)
     names = list(client.scan_iter(count=10_000))
 
@@ -168,17 +172,17 @@ def disk(folder: Path, tokens: int, rounds: int, compression: str) -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
         flags = ["--disk", str(folder / "kvd"), "--disk-size", str(shutil.disk_usage(folder).free // 2)]
         workload = Workload(stack, tokens, *flags, "--compression", compression)
-        memory = mmap.mmap(-1, workload.size_bytes // mmap.PAGESIZE * mmap.PAGESIZE)
-        memory.write(bfloat16_bytes(0, len(memory)).data)
+        # The pool's own pages, since a drive's speed depends on how scattered the memory is. What this overwrites
+        # is evicted before the next store.
+        memory = workload.pool[: workload.size_bytes // PAGE_BYTES * PAGE_BYTES]
         descriptor = os.open(folder / "plain", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
         stack.callback(os.close, descriptor)
         os.posix_fallocate(descriptor, 0, len(memory))
         threads = stack.enter_context(ThreadPoolExecutor(THREADS))
 
         def plain(call: Callable[..., int]) -> None:
-            view = memoryview(memory)
             starts = range(0, len(memory), PIECE_BYTES)
-            list(threads.map(lambda start: call(descriptor, [view[start : start + PIECE_BYTES]], start), starts))
+            list(threads.map(lambda start: call(descriptor, [memory[start : start + PIECE_BYTES]], start), starts))
             os.fdatasync(descriptor)
 
         write, read = f"plain direct writes, {THREADS} threads", f"plain direct reads, {THREADS} threads"

@@ -3,7 +3,7 @@
 import enum
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ Steps = Generator[None, None, T]
 """Work that yields after each bounded piece of I/O. There it shows progress, gives way to reads and can be stopped."""
 
 GIVE_WAY_S = 0.1  # the longest that one piece of a write waits for reads, so that they cannot starve it
+_SIDE_BY_SIDE = 4
 
 
 class Lane(enum.Enum):
@@ -22,6 +23,33 @@ class Lane(enum.Enum):
 
 class Abandoned(Exception):
     """The result of a job that was given up before it began, or between two steps."""
+
+
+def side_by_side(tasks: Sequence[Steps[None]]) -> Steps[None]:
+    """Runs short tasks a few at a time, so that one large object can use several cores. None outlives a step."""
+    errors: list[Exception] = []
+
+    def run(task: Steps[None]) -> None:
+        try:
+            for _ in task:
+                pass
+        except Exception as error:
+            errors.append(error.with_traceback(None))
+
+    for start in range(0, len(tasks), _SIDE_BY_SIDE):
+        own, *others = tasks[start : start + _SIDE_BY_SIDE]
+        threads = []
+        try:
+            for task in others:
+                (thread := threading.Thread(target=run, args=(task,), daemon=True)).start()
+                threads.append(thread)
+            run(own)
+        finally:
+            for thread in threads:
+                thread.join()
+        if errors:
+            raise errors.pop(0)
+        yield
 
 
 @dataclass(eq=False)

@@ -111,7 +111,8 @@ class Drive:
         if sum(sizes) > self.space.pages:
             return None
         taken = self.space.take(sum(sizes))
-        holes, extents, firsts = taken.tolist()[::-1], [], []
+        holes, firsts = taken.tolist()[::-1], []
+        extents: list[tuple[int, int]] = []
         for pages in sizes:
             firsts.append(len(extents))
             while pages:

@@ -1,6 +1,7 @@
 """Writes and reads one object at its extents on a drive. These run on worker threads."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from kvd.tiers import planes, stored
 from kvd.tiers.disk.files import DriveFiles
 from kvd.tiers.stored import BadSource, Damaged, window
-from kvd.tiers.workers import Steps
+from kvd.tiers.workers import Steps, side_by_side
 from shm.headers import PAGE_BYTES, GroupInfo, Header
 
 _STEP_BYTES = 8 << 20
@@ -67,12 +68,8 @@ def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryvie
         spans = stored.frame_spans(group)
         if len(head.frame_pages) != len(spans) or page + sum(head.frame_pages) != place.pages:
             raise Damaged("its frames do not fill its extents")
-        for (start, stop), pages in zip(spans, head.frame_pages, strict=True):
-            frame = page_buffer(pages)
-            yield from _transfer(place, place.files.read, page, [frame])
-            planes.decompress(frame, window(buffers, start, stop))
-            page += pages
-            yield
+        frames = zip(accumulate(head.frame_pages, initial=page), head.frame_pages, spans, strict=False)
+        yield from side_by_side([_read_frame(place, at, pages, window(buffers, *span)) for at, pages, span in frames])
     elif not plain:
         raise Damaged("it does not fill its extents")
     return stored.verified(head, group, buffers)
@@ -91,6 +88,12 @@ def read_group(place: Place, key: bytes) -> GroupInfo:
     if group.object_bytes % (8 * group.parts):
         raise Damaged("its parts are not whole words")
     return group
+
+
+def _read_frame(place: Place, page: int, pages: int, pieces: list[memoryview]) -> Steps[None]:
+    frame = page_buffer(pages)
+    yield from _transfer(place, place.files.read, page, [frame])
+    planes.decompress(frame, pieces)
 
 
 def _head_pages(group: GroupInfo) -> int:

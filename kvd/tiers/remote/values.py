@@ -12,14 +12,13 @@ import numpy as np
 from kvd.tiers import planes, stored
 from kvd.tiers.remote.servers import Command, Servers
 from kvd.tiers.stored import BadSource, Damaged, window
-from kvd.tiers.workers import Steps
+from kvd.tiers.workers import Steps, side_by_side
 from shm.headers import GroupInfo, Header
 
 LIFETIME_S = 7 * 24 * 3600
 """Since the last write or read. With it, servers that evict only expiring keys make room too."""
 
 _KEYS_PER_PIPELINE = 1024
-_FRAMES_PER_PIPELINE = 2
 
 
 class Wanted(NamedTuple):
@@ -125,14 +124,17 @@ def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None)
             raise Damaged("it has the wrong size")
         spans, names = stored.frame_spans(wanted.group), frame_names(head.header)
         _unframe(first[head_bytes:], window(wanted.buffers, *spans[0]), head.compressed)
-        for start in range(0, len(names), _FRAMES_PER_PIPELINE):
-            frames = yield from _get(servers, names[start : start + _FRAMES_PER_PIPELINE])
-            for span, frame in zip(spans[1 + start :], frames, strict=False):
-                _unframe(_content(frame), window(wanted.buffers, *span), head.compressed)
+        tail = zip(names, (window(wanted.buffers, *span) for span in spans[1:]), strict=True)
+        yield from side_by_side([_read_frame(servers, *frame, head.compressed) for frame in tail])
         return stored.verified(head, wanted.group, wanted.buffers)
     except (Damaged, Gone):
         yield from drop(servers, [(wanted.key, head.header.generation)])
         raise
+
+
+def _read_frame(servers: Servers, frame_name: bytes, pieces: list[memoryview], compressed: bool) -> Steps[None]:
+    [frame] = yield from _get(servers, [frame_name])
+    _unframe(_content(frame), pieces, compressed)
 
 
 def _write_tail(servers: Servers, header: Header, buffers: Sequence[memoryview], compress: bool) -> Steps[int]:
