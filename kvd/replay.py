@@ -159,7 +159,7 @@ def replay(
     if shape.snapshot_bytes:
         specs.append(GroupSpec("snapshots", "state", -(-shape.snapshot_bytes // shape.token_bytes) * PAGE_BYTES))
     capacity_pages = min(capacity_bytes // shape.token_bytes, 1 << 56)
-    caches = _Policy(specs, capacity_pages), _Lru(specs, capacity_pages)
+    caches: tuple[_Policy | _Lru, ...] = _Policy(specs, capacity_pages), _Lru(specs, capacity_pages)
     hit_tokens = [0, 0]
     for prompt in prompts:
         for index, cache in enumerate(caches):

@@ -45,7 +45,7 @@ def _compute_checks(records: Any, cells: Any, rows: Any, checks: Any) -> None:
     for index in range(len(rows)):
         record = records[rows[index]]
         cell = np.int64(record[_CHECKED_WORDS - 1] & np.uint64(0xFFFFFFFF))
-        words = np.int64(record[_CHECKED_WORDS - 1] >> half)
+        words: Any = np.int64(record[_CHECKED_WORDS - 1] >> half)
         check = np.uint64(rows[index])
         intact = words <= len(cells) * CELL_WORDS
         for position in range(1 - _CHECKED_WORDS, words if intact else 0):

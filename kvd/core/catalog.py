@@ -14,7 +14,7 @@ _COLUMNS = (
 )
 
 
-def as_keys(data: bytes) -> np.ndarray:
+def as_keys(data: bytes | bytearray) -> np.ndarray:
     return np.frombuffer(data, np.uint64).reshape(-1, 2)
 
 

@@ -14,27 +14,45 @@ from kvd.core.catalog import VISIBLE, Catalog, as_keys
 from kvd.core.columns import NO_ROWS
 from kvd.core.reuse import ReuseModel
 
-_USELESS, _SUPERSEDED = np.float32(-2), np.float32(-1)
+_NOTHING, _MISSING = -1, -2
+_USELESS, _SUPERSEDED = np.float32(1e-16), np.float32(1e-8)  # factors, so that the oldest still go first
 _PRIORITY_FACTOR = 2
 _RANKED_SHARE = 64  # one ranking yields this fraction of the objects
 _GRACE_SHARE = 8  # a new block waits for its snapshot while this fraction of the capacity is written
 
 
-@numba.njit("void(int64[::1], int32[::1], boolean[::1], float32[::1])", cache=True)
-def _follow_chains(order: Any, needs: Any, follows: Any, worth: Any) -> None:
-    """`order` has every row after the one that it needs: -1 for none, -2 for one that is missing."""
-    for row in order:
-        if needs[row] >= 0 and needs[needs[row]] == -2:
-            needs[row] = -2
-        if needs[row] == -2:
-            worth[row] = _USELESS
+@numba.njit("void(int32[::1], boolean[::1], float32[::1], int32[::1], int32[::1])", cache=True)
+def _follow_chains(needs: Any, follows: Any, worth: Any, needed_by: Any, order: Any) -> None:
+    """Correct `worth`, and fill `order` with every row before the one that it needs.
+
+    `needs` is a row, `_NOTHING` or `_MISSING`. A row that `follows` is worth as much as the one that it needs.
+    """
+    for need in needs:
+        if need >= 0:
+            needed_by[need] += 1
+    done = 0
+    for leaf in range(len(needs)):
+        row = leaf
+        while row >= 0 and needed_by[row] == 0:
+            order[done], needed_by[row], need = row, -1, needs[row]
+            done += 1
+            if need >= 0:
+                needed_by[need] -= 1
+                if not follows[row] and worth[row] > worth[need]:
+                    worth[need] = worth[row]
+            row = need
+    for row in range(len(needs)):
+        if needed_by[row] > 0:  # a client has made parents into a ring
+            order[done], needs[row] = row, _MISSING
+            done += 1
     for index in range(len(order) - 1, -1, -1):
         row = order[index]
-        if needs[row] >= 0 and not follows[row]:
-            worth[needs[row]] = max(worth[needs[row]], worth[row])
-    for row in order:
-        if needs[row] >= 0 and follows[row]:
-            worth[row] = worth[needs[row]]
+        need = needs[row]
+        if need == _MISSING or (need >= 0 and needs[need] == _MISSING):
+            needs[row] = _MISSING
+            worth[row] *= _USELESS
+        elif need >= 0 and follows[row]:
+            worth[row] = worth[need]
 
 
 class Eviction:
@@ -77,8 +95,10 @@ class Eviction:
         self.renew(rows)
         # What a new object needs is worth more than when it was ranked.
         needs = catalog.find(needed)
-        older = needs[(needs >= 0) & (catalog.used_at[needs] < self.clock)]
-        self._ranked = {scope: kept for scope, kept in self._ranked.items() if not np.isin(older, kept[0]).any()}
+        needs = needs[needs >= 0]
+        for scope, (ranked, ranked_at) in list(self._ranked.items()):
+            if len(older := needs[catalog.used_at[needs] <= ranked_at]) and np.isin(older, ranked).any():
+                del self._ranked[scope]
 
     def renew(self, rows: np.ndarray) -> None:
         """These rows were offered again."""
@@ -122,15 +142,17 @@ class Eviction:
     def _rank(self, pages: int, namespace: str | None, spare: np.ndarray | None) -> np.ndarray:
         catalog = self._catalog
         rows = catalog.visible_rows(namespace)
-        candidates = np.flatnonzero(self._evictable(rows, spare))
-        if not len(candidates):
+        evictable = self._evictable(rows, spare)
+        if not evictable.any():
             return NO_ROWS
-        worth, depth = self._appraise(rows)
-        rows, worth, depth = rows[candidates], worth[candidates], depth[candidates]
+        worth, order = self._appraise(rows)
+        order = order[evictable.take(order)]
+        worth = worth.take(order)
         mean_pages = catalog.group_rows @ catalog.group_pages / catalog.group_rows.sum()
-        count = min(len(rows), len(rows) // _RANKED_SHARE + int(pages / mean_pages) + 1)
+        count = min(len(order), len(order) // _RANKED_SHARE + int(pages / mean_pages) + 1)
         worst = np.flatnonzero(worth <= np.partition(worth, count - 1)[count - 1])
-        return rows[worst[np.lexsort((-depth[worst], worth[worst]))[:count]]]
+        rows = rows[order[worst]]
+        return rows[np.lexsort((-catalog.block[rows], worth[worst]))[:count]]
 
     def _links(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Which rows are resume points, which are in a lead group, and the key of the object that each needs.
@@ -138,7 +160,7 @@ class Eviction:
         A lead block needs its parent, and any other object the lead block at its own position.
         """
         catalog, groups = self._catalog, self._catalog.groups
-        group = catalog.group[rows]
+        group = catalog.group[rows].astype(np.intp)
         resumes = np.array([info.kind in ("state", "window") for info in groups], bool)[group]
         leads = np.array([info.lead == info.tag for info in groups], bool)[group]
         needed = catalog.parent.take(rows, axis=0)
@@ -148,27 +170,30 @@ class Eviction:
         return resumes, leads, needed
 
     def _appraise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's worth, and a depth that is greater than that of any row that it needs."""
+        """Each row's worth, and an order of their indices in which none comes after one that it needs."""
         catalog = self._catalog
         resumes, leads, needed = self._links(rows)
-        position = np.full(catalog.numbers.end + 1, -2, np.int32)
+        position = np.full(catalog.numbers.end + 1, _MISSING, np.int32)
         position[rows] = np.arange(len(rows))
-        needs = position[catalog.find(needed)]
-        blocks = catalog.block[rows].astype(np.int64)
-        needs[leads & (resumes | (blocks == 0))] = -1
+        needs = position.take(catalog.find(needed))
+        del needed, position  # these are large
+        blocks = catalog.block[rows]
+        needs[leads & (resumes | (blocks == 0))] = _NOTHING
 
-        ages = self.clock - catalog.used_at[rows]
-        worth = self._model.worth(catalog.cohort[rows], ages, self.clock)
+        cohorts, used_at = catalog.cohort[rows], catalog.used_at[rows]
+        runs = np.flatnonzero(np.append(True, (cohorts[1:] != cohorts[:-1]) | (used_at[1:] != used_at[:-1])))
+        worth = self._model.worth(cohorts[runs], self.clock - used_at[runs], self.clock)
+        worth = np.repeat(worth, np.diff(runs, append=len(rows)))
         if len(points := np.flatnonzero(resumes & (needs >= 0))):
             # A snapshot saves no tokens of its own, so its room is a tax on its chain: a heavy one on a short chain.
-            chain_pages = (blocks[points] + 1) * catalog.pages(rows[needs[points]])
+            chain_pages = (blocks[points] + 1.0) * catalog.pages(rows[needs[points]])
             worth[points] *= chain_pages / (chain_pages + catalog.pages(rows[points]))
         worth[catalog.priority[rows] != 0] *= _PRIORITY_FACTOR
-        worth[catalog.superseded[rows]] = _SUPERSEDED
-        hybrid = np.array([info.hybrid for info in catalog.groups], bool)[catalog.group[rows]]
-        worth[hybrid & ~resumes & (ages > self._capacity_pages // _GRACE_SHARE)] = _USELESS
+        worth[catalog.superseded[rows]] *= _SUPERSEDED
+        hybrid = np.array([info.hybrid for info in catalog.groups], bool).take(catalog.group[rows])
+        waited = used_at < self.clock - self._capacity_pages // _GRACE_SHARE
+        np.multiply(worth, _USELESS, out=worth, where=hybrid & ~resumes & waited)
 
-        depth = 2 * blocks + ~leads
-        order = np.argsort(depth.astype(np.uint16) if depth.max() < 1 << 16 else depth, kind="stable")  # a radix sort
-        _follow_chains(order, needs, ~leads & ~resumes, worth)
-        return worth, depth
+        order = np.empty(len(rows), np.int32)
+        _follow_chains(needs, ~leads & ~resumes, worth, np.zeros(len(rows), np.int32), order)
+        return worth, order

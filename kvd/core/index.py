@@ -5,7 +5,10 @@ from typing import Any
 import numba
 import numpy as np
 
+from kvd.core.columns import grown
+
 _MAX_LOAD = 0.625
+_FETCH_AHEAD = 64
 _ROW_MASK = 0xFFFFFFFF
 
 # A slot is 0, or the key's 31-bit hash above its row plus one. With the hash at hand, a probe seldom reads a key.
@@ -18,20 +21,28 @@ def _hash(keys: Any, index: int) -> Any:
     return np.int64(mixed >> np.uint64(33))
 
 
-@numba.njit("void(int64[::1], uint64[:, ::1], uint64[:, ::1], int64[::1])", cache=True)
-def _find(slots: Any, stored: Any, keys: Any, rows: Any) -> None:
+@numba.njit("void(int64[::1], uint64[:, ::1], boolean[::1], uint64[:, ::1], int64[::1])", cache=True)
+def _find(slots: Any, stored: Any, present: Any, keys: Any, rows: Any) -> None:
     mask = len(slots) - 1
-    # This pass has no branches, so the processor overlaps its cache misses.
+    guess = fetched = 0
     for index in range(len(keys)):
-        rows[index] = slots[_hash(keys, index) & mask]
-    for index in range(len(keys)):
+        low, high = keys[index, 0], keys[index, 1]
+        # The blocks of a chain mostly have consecutive rows, which are far cheaper to read than the table.
+        if guess < len(present) and stored[guess, 0] == low and stored[guess, 1] == high and present[guess]:
+            rows[index] = guess
+            guess += 1
+            continue
+        if index >= fetched:  # this loop has no branches, so the processor overlaps its cache misses
+            fetched = min(index + _FETCH_AHEAD, len(keys))
+            for ahead in range(index, fetched):
+                rows[ahead] = slots[_hash(keys, ahead) & mask]
         position = hashed = _hash(keys, index)
         slot = rows[index]
         rows[index] = -1
         while slot:
             row = (slot & _ROW_MASK) - 1
-            if slot >> 32 == hashed and stored[row, 0] == keys[index, 0] and stored[row, 1] == keys[index, 1]:
-                rows[index] = row
+            if slot >> 32 == hashed and stored[row, 0] == low and stored[row, 1] == high:
+                rows[index], guess = row, row + 1
                 break
             position += 1
             slot = slots[position & mask]
@@ -78,12 +89,13 @@ class KeyIndex:
 
     def __init__(self) -> None:
         self._slots = np.zeros(64, np.int64)
+        self._present = np.zeros(0, bool)
         self.count = 0
 
     def find(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Each key's row, or -1."""
         rows = np.empty(len(keys), np.int64)
-        _find(self._slots, stored, keys if keys.flags.carray else keys.copy(), rows)
+        _find(self._slots, stored, self._present, keys if keys.flags.carray else keys.copy(), rows)
         return rows
 
     def insert(self, stored: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -94,10 +106,13 @@ class KeyIndex:
             _insert(self._slots, stored, present, np.empty(len(present), bool))
         inserted = np.empty(len(rows), bool)
         _insert(self._slots, stored, rows, inserted)
+        self._present = grown(self._present, len(stored))[: len(stored)]
+        self._present[rows] = inserted
         self.count += int(np.count_nonzero(inserted))
         return inserted
 
     def remove(self, stored: np.ndarray, rows: np.ndarray) -> None:
         """The rows must be in the index."""
         _remove(self._slots, stored, rows)
+        self._present[rows] = False
         self.count -= len(rows)

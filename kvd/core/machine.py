@@ -13,6 +13,7 @@ import numpy as np
 
 from kvd import protocol
 from kvd.core import tier as events
+from kvd.core.eviction import Eviction
 from kvd.core.ram.namespaces import Namespaces
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.lookup import Survey
@@ -27,6 +28,7 @@ RESERVE_WAIT_S = 1.0
 MAX_CLIENTS = 1024
 _DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not waited for
 _CHORES_S = 0.1
+_RECORD_DELAY_S = 0.002
 _WINDOW_BYTES = 128 << 20
 _NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
 
@@ -55,11 +57,12 @@ class Machine:
         self.levels = [WriteBehind(store, tier, memory, self.tickets) for tier in tiers]
         self.set_aside: dict[int, np.ndarray] = {}
         self._survivors: dict[int, int] = {}
+        self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
         self._promotions = Promotions(store, self.levels, memory, self.tickets)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._unrecorded: list[Survey] = []
         self._lease_timeout_s = lease_timeout_s
-        self._chores_s = 0.0
+        self._chores_s = self._record_s = 0.0
         for tier, namespace in itertools.product(tiers, sorted(store.eviction.pinned)):
             tier.pin(namespace, True)
 
@@ -167,11 +170,13 @@ class Machine:
                 reply = protocol.Committed(len(rows))
             case protocol.Release():
                 self._end(session, request.requests)
+                self._record_s = 0.0  # this client no longer waits for its lookup
             case protocol.Invalid():
                 self._invalid(session.group(request.group), request)
             case protocol.Supersede():
+                self.record_lookups()
                 keys = session.group(request.group).object_keys(block_keys(request.keys))
-                for holder in (self.store.eviction, *self.tiers):
+                for holder in self._holders:
                     holder.supersede(keys)
         self._reply(call, session, reply)
 
@@ -184,6 +189,8 @@ class Machine:
         if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
             found, rows = survey.lease(self.store)
             self._grant(call, session, rows, found)
+            if not self._unrecorded:
+                self._record_s = self.now_s + _RECORD_DELAY_S
             self._unrecorded.append(survey)
             return
         tier, ticket = self.tiers[level], next(self.tickets)
@@ -221,6 +228,7 @@ class Machine:
 
     def _place_reservations(self) -> None:
         while self._reserving:
+            self.record_lookups()
             call, session, batch = self._reserving[0]
             reply: protocol.Reserved | None = protocol.Reserved(protocol.Objects())
             if call.request in session.unanswered:
@@ -232,14 +240,15 @@ class Machine:
             self._reply(call, session, reply)
 
     @property
-    def busy(self) -> bool:
-        """Whether `advance` has more to do at once."""
-        return bool(self._unrecorded) or any(level.ready for level in self.levels)
+    def idle_s(self) -> float:
+        """How long `advance` can wait if nothing happens."""
+        return 0 if any(level.ready for level in self.levels) else _RECORD_DELAY_S if self._unrecorded else _CHORES_S
 
     def advance(self, now_s: float) -> None:
         """Do what no reply had to wait for, and what has become possible or due."""
         self.now_s = now_s
-        self._record_lookups()
+        if now_s >= self._record_s:
+            self.record_lookups()
         self._poll_tiers()
         self._answer_fetches()
         self._place_reservations()
@@ -251,14 +260,15 @@ class Machine:
             self._chores_s = now_s
             self._do_chores()
 
-    def _record_lookups(self) -> None:
+    def record_lookups(self) -> None:
+        """Count the answered lookups and tell eviction of them, which is put off while their replies travel."""
         for survey in self._unrecorded:
             survey.count(self.store.eviction, self.counters)
             namespace = survey.groups[0].info.namespace
             self.namespaces.lookup_blocks[namespace] += survey.blocks
             self.namespaces.hit_blocks[namespace] += survey.longest
             for keys, resume_point in survey.uses(self.store.eviction):
-                for holder in (self.store.eviction, *self.tiers):
+                for holder in self._holders:
                     holder.use(keys, resume_point)
         self._unrecorded.clear()
 
@@ -281,6 +291,7 @@ class Machine:
     def _answer_fetches(self) -> None:
         if not self._promotions.windows:
             return
+        self.record_lookups()
         for window in self._promotions.advance(self.now_s, self._unsaved):
             indices = np.flatnonzero(window.rows >= 0)
             if window.call.request not in window.session.unanswered:

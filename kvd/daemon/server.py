@@ -1,6 +1,7 @@
 """The daemon's one control thread: it recovers the pool, and then moves messages between the socket and the core."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import logging
@@ -21,7 +22,7 @@ from kvd.core.ram.recovery import recover
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Call
 from kvd.core.tier import Tier
-from kvd.daemon.directory import CELLS, HEADERS
+from kvd.daemon.directory import CELLS, CLIENTS, HEADERS
 from kvd.daemon.group_files import load_entries, save_entries
 from kvd.daemon.liveness import Liveness
 from kvd.errors import KvdError
@@ -36,8 +37,9 @@ from shm.table import FileArea, HeaderTable
 
 log = logging.getLogger(__name__)
 
+_MORE = int(zmq.SNDMORE)
 _TICK_S = 0.1
-_TIDY_S = 30.0
+_TIDY_S = 10.0
 _FIRST_RECORDS = 4096
 _QUEUED_MESSAGES = 4 * protocol.MAX_IN_FLIGHT  # for each peer and direction
 _MAX_FRAME_BYTES = 4 * protocol.MAX_REQUEST_BYTES  # above this, ZMQ hangs up before it can be told why
@@ -54,6 +56,8 @@ class Server:
     ) -> None:
         self._directory, self._segments, self._lock, self._wake = settings.directory.absolute(), segments, lock, wake
         self._started_s = time.monotonic()
+        self._entrances = [protocol.socket_path(self._directory), self._directory / CLIENTS]
+        self._entrances += [segment.path for segment in segments]
         self._liveness = Liveness(self._directory)
         self._machine = self._recover(self._open_tiers(settings, stack), settings.lease_timeout_s)
         self._background = stack.enter_context(ThreadPoolExecutor(1, "kvd-verify"))
@@ -101,8 +105,12 @@ class Server:
         except zmq.ZMQError as error:
             raise KvdError(f"cannot listen on {path}: {error.strerror}") from None
         path.chmod(0o660)
-        stack.callback(lambda: self._lock.in_place and path.unlink(missing_ok=True))
+        stack.callback(self._remove_socket)
         return socket
+
+    def _remove_socket(self) -> None:
+        if self._lock.in_place:  # otherwise the path may be another daemon's by now
+            protocol.socket_path(self._directory).unlink(missing_ok=True)
 
     def _in_background(self, work: Callable[[], list[bool]]) -> Future[list[bool]]:
         future = self._background.submit(work)
@@ -127,11 +135,11 @@ class Server:
         summary = f"serving {size} of RAM in {self._directory}, with {len(store.catalog)} objects recovered"
         log.info("%s", summary)
         notify(f"READY=1\nSTATUS=serving {size} of RAM")
-        chores = [_Every(_TICK_S, self._check_clients), _Every(_TIDY_S, self._liveness.adopt)]
+        chores = [_Every(_TICK_S, self._check_clients), _Every(_TIDY_S, self._tidy)]
         if interval_s := watchdog_interval_s():
             chores.append(_Every(interval_s, lambda: notify("WATCHDOG=1")))
         while not stopping.is_set():
-            ready = dict(poller.poll(0 if self._machine.busy else int(1000 * min(_TICK_S, interval_s or _TICK_S))))
+            ready = dict(poller.poll(int(1000 * min(self._machine.idle_s, interval_s or _TICK_S))))
             with self._state_lock:
                 if wake_fd in ready:
                     os.eventfd_read(wake_fd)
@@ -151,17 +159,28 @@ class Server:
         store.save_hints(everything=True)
 
     def _check_clients(self) -> None:
-        if not self._lock.in_place:
-            raise KvdError(f"{self._directory} was removed, and the pool with it; start kvd again")
+        if not (self._lock.in_place and all(path.exists() for path in self._entrances)):
+            raise KvdError(f"{self._directory} or a file in it was removed, so no client can attach; start kvd again")
         for client in self._liveness.departed():
             self._machine.counters["departed_clients"] += 1
             self._machine.client_gone(client)
 
+    def _tidy(self) -> None:
+        self._liveness.adopt()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what recovery and ranking used
+            trim(0)
+
+    def _next_message(self) -> list[zmq.Frame]:
+        frames = [self._socket.recv(copy=False)]
+        while frames[-1].more:  # `recv_multipart` asks the socket instead, which takes several times as long
+            frames.append(self._socket.recv(copy=False))
+        return frames
+
     def _receive(self) -> None:
-        route, frame, *more = self._socket.recv_multipart()
+        route, frame, *more = self._next_message()
         machine, now_s = self._machine, time.monotonic()
         try:
-            envelope, request = protocol.decode_request(frame)
+            envelope, request = protocol.decode_request(frame.buffer)
             if more:
                 raise ProtocolError(Error("malformed", "a request is one frame"), envelope)
             if isinstance(request, protocol.Hello) and not self._liveness.watch(request.team, envelope.client):
@@ -169,10 +188,10 @@ class Server:
                 raise ProtocolError(Error("failed", f"kvd sees no lock on {path}"), envelope)
         except ProtocolError as error:
             machine.counters["refused_requests"] += 1
-            call = Call(route, error.envelope.client, error.envelope.request, "refused", now_s)
+            call = Call(route.bytes, error.envelope.client, error.envelope.request, "refused", now_s)
             machine.outbox.append((call, error.error))
             return
-        call = Call(route, envelope.client, envelope.request, type(request).__name__, now_s)
+        call = Call(route.bytes, envelope.client, envelope.request, type(request).__name__, now_s)
         if isinstance(request, protocol.EngineRequest):
             machine.handle(call, envelope.epoch, request)
         elif isinstance(request, protocol.GetStatus):
@@ -184,7 +203,7 @@ class Server:
         machine = self._machine
         for call, reply in machine.outbox:
             # A ROUTER never blocks: it drops what a peer that does not read has no room for.
-            self._socket.send(call.route, zmq.SNDMORE)
+            self._socket.send(call.route, _MORE)
             self._socket.send(protocol.encode(Envelope(machine.epoch, call.client, call.request), reply))
             if self._observe:
                 self._observe(call.kind, time.monotonic() - call.began_s)

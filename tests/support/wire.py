@@ -213,12 +213,12 @@ class DaemonProcess:
         self.directory, self.log = Path(directory), Path(f"{directory}.log")
         self.command = [sys.executable, "-m", "kvd", "serve", "--dir", str(directory), *flags]
         self.command += ["--ram", str(ram)] if ram else []
-        self._popen = popen
+        self.popen = popen
         self.start(wait)
 
     def start(self, wait=True):
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(self.command, cwd=ROOT, stdout=log, stderr=log, **self._popen)
+            self.process = subprocess.Popen(self.command, cwd=ROOT, stdout=log, stderr=log, **self.popen)
         if wait:
             wait_until(self._answers, 200)
 

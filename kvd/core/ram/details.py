@@ -9,6 +9,7 @@ import numba
 import numpy as np
 
 from kvd.core.columns import RowNumbers, grown
+from shm.headers import PAGE_BYTES
 from shm.table import CELL_WORDS
 
 SEGMENT_SHIFT = 34
@@ -26,25 +27,46 @@ def _chains(cells: Any, firsts: Any, counts: Any, numbers: Any) -> None:
             done += 1
 
 
-@numba.njit("void(uint64[:, ::1], int64[::1], int32[::1], uint64[:, ::1], int64[:, ::1], boolean)", cache=True)
-def _copy(cells: Any, firsts: Any, counts: Any, checksums: Any, extents: Any, storing: bool) -> None:
+@numba.njit("void(uint64[:, ::1], int64[::1], int32[::1], int64[::1], uint64[:, ::1], int64[:, ::1])", cache=True)
+def _write(cells: Any, firsts: Any, counts: Any, rows: Any, checksums: Any, extents: Any) -> None:
+    """With no extents, those stay as they are."""
     parts, done = checksums.shape[1], 0
-    for index in range(len(firsts)):
-        cell, word = firsts[index], 0
-        for position in range(counts[index]):
+    for index in range(len(rows)):
+        cell, word = firsts[rows[index]], 0
+        for position in range(counts[rows[index]] if len(extents) else parts):
             if word == CELL_WORDS:
                 cell, word = np.int64(cells[cell, CELL_WORDS]), 0
-            if position < parts and storing:
+            if position < parts:
                 cells[cell, word] = checksums[index, position]
-            elif position < parts:
-                checksums[index, position] = cells[cell, word]
-            elif storing:
-                cells[cell, word] = extents[done, 0] << _LENGTH_BITS | extents[done, 1]
             else:
-                extents[done, 0] = np.int64(cells[cell, word]) >> _LENGTH_BITS
-                extents[done, 1] = np.int64(cells[cell, word]) & (1 << _LENGTH_BITS) - 1
-            done += position >= parts
+                cells[cell, word] = extents[done, 0] << _LENGTH_BITS | extents[done, 1]
+                done += 1
             word += 1
+
+
+@numba.njit(
+    "void(uint64[:, ::1], int64[::1], int32[::1], int64[::1], uint64[:, ::1], int64[:, ::1], int64)", cache=True
+)
+def _read(cells: Any, firsts: Any, counts: Any, rows: Any, checksums: Any, extents: Any, padding_bytes: int) -> None:
+    parts, done = checksums.shape[1], 0
+    for index in range(len(rows)):
+        cell, word = firsts[rows[index]], 0
+        for position in range(counts[rows[index]]):
+            if word == CELL_WORDS:
+                cell, word = np.int64(cells[cell, CELL_WORDS]), 0
+            value = cells[cell, word]
+            word += 1
+            if position < parts:
+                checksums[index, position] = value
+                continue
+            start, pages = np.int64(value) >> _LENGTH_BITS, np.int64(value) & (1 << _LENGTH_BITS) - 1
+            if padding_bytes < 0:
+                extents[done, 0], extents[done, 1] = start, pages
+            else:
+                extents[done, 0] = start >> SEGMENT_SHIFT
+                extents[done, 1] = (start & (1 << SEGMENT_SHIFT) - 1) * PAGE_BYTES
+                extents[done, 2] = pages * PAGE_BYTES - (padding_bytes if position + 1 == counts[rows[index]] else 0)
+            done += 1
 
 
 def cells_for(word_counts: np.ndarray) -> np.ndarray:
@@ -66,23 +88,28 @@ class Details:
         self.cells = grown(self.cells, self.numbers.end)
         self.cells[numbers[:-1], CELL_WORDS] = numbers[1:]
         self.locate(rows, numbers[np.cumsum(lengths) - lengths], parts + extent_counts)
-        self.write(rows, np.zeros((len(rows), parts), np.uint64), extents)
+        _write(self.cells, self.first_cell, self.word_count, rows, np.zeros((len(rows), parts), np.uint64), extents)
 
     def locate(self, rows: np.ndarray, first_cells: np.ndarray, word_counts: np.ndarray) -> None:
         length = int(rows.max(initial=0)) + 1
         self.first_cell, self.word_count = grown(self.first_cell, length), grown(self.word_count, length)
         self.first_cell[rows], self.word_count[rows] = first_cells, word_counts
 
-    def write(self, rows: np.ndarray, checksums: np.ndarray, extents: np.ndarray) -> None:
-        _copy(self.cells, self.first_cell[rows], self.word_count[rows], checksums.copy(), extents, True)
+    def set_checksums(self, rows: np.ndarray, checksums: np.ndarray) -> None:
+        _write(self.cells, self.first_cell, self.word_count, rows, checksums.copy(), np.empty((0, 2), np.int64))
 
-    def read(self, rows: np.ndarray, parts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The checksums, how many extents each row has, and the extents."""
-        counts = self.word_count[rows]
+    def read(self, rows: np.ndarray, parts: int, padding_bytes: int = -1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The checksums, how many extents each row has, and the extents.
+
+        Given `padding_bytes`, an extent is a segment, an offset and a length in bytes, and each object's last one is
+        shorter by the padding.
+        """
+        counts = self.word_count.take(rows)
+        counts -= parts
         checksums = np.empty((len(rows), parts), np.uint64)
-        extents = np.empty((int(counts.sum()) - checksums.size, 2), np.int64)
-        _copy(self.cells, self.first_cell[rows], counts, checksums, extents, False)
-        return checksums, counts - np.int32(parts), extents
+        extents = np.empty((np.add.reduce(counts, dtype=np.int32), 2 if padding_bytes < 0 else 3), np.int64)
+        _read(self.cells, self.first_cell, self.word_count, rows, checksums, extents, padding_bytes)
+        return checksums, counts, extents
 
     def cell_numbers(self, rows: np.ndarray) -> np.ndarray:
         counts = self.word_count[rows]

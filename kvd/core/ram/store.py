@@ -5,7 +5,9 @@ Whoever reads or writes an object's bytes holds its row. A row that is not visib
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numba
 import numpy as np
 
 from kvd.core.catalog import HIDDEN, VISIBLE, Catalog
@@ -21,6 +23,12 @@ ALGORITHM = 1  # `shm.checksum.ALGORITHM`; that module is slow to load
 _PIECE_PAGES = 1024  # copies of 4 MiB come close to the speed of the bus
 _SLACK_SHARE = 25  # up to this fraction of the pool is left free, so that small holes can grow together
 _HINT_ROWS = 1 << 14
+
+
+@numba.njit("void(int32[::1], int64[:], int64)", cache=True)
+def _add(column: Any, rows: Any, amount: int) -> None:
+    for row in rows:
+        column[row] += amount
 
 
 def group_word(group: GroupInfo) -> int:
@@ -62,7 +70,8 @@ class RamStore:
 
     def make_room(self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None) -> int:
         """Evict for `count` new objects, and return how many of them fit. See `Eviction.victims` for `spare`."""
-        count = min(count, sum(self.usable_pages) // group.pages)
+        unpinned_pages = sum(self.usable_pages) - sum(map(self.used_pages, self.eviction.pinned))
+        count = min(count, unpinned_pages // group.pages)
         if group.namespace in self.quota_bytes:
             count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
             count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
@@ -121,7 +130,7 @@ class RamStore:
 
     def commit(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
         """Publish hidden rows of one group, and return those that were the first under their keys."""
-        self.details.write(rows, checksums, self.details.read(rows, checksums.shape[1])[2])
+        self.details.set_checksums(rows, checksums)
         rows = rows[self.catalog.publish(rows)]
         if len(rows):
             self.eviction.admit(rows)
@@ -153,10 +162,10 @@ class RamStore:
         self.table.save_hints(start, self._hints(slice(start, self._next_hint)))
 
     def hold(self, rows: np.ndarray) -> None:
-        np.add.at(self.catalog.holds, rows, np.int32(1))
+        _add(self.catalog.holds, rows, 1)
 
     def release(self, rows: np.ndarray) -> None:
-        np.add.at(self.catalog.holds, rows, np.int32(-1))
+        _add(self.catalog.holds, rows, -1)
         self._free(rows[self.catalog.state[rows] == HIDDEN])
 
     def drop(self, rows: np.ndarray) -> None:
@@ -186,15 +195,12 @@ class RamStore:
             yield self.catalog.groups[number], rows[groups == number]
 
     def describe(self, group: GroupInfo, indices: np.ndarray, rows: np.ndarray, with_checksums: bool = True) -> Objects:
-        if not len(rows):
+        if not len(indices):
             return Objects()
-        checksums, counts, extents = self.details.read(rows, group.parts)
-        spans = _in_bytes(extents)
-        if padding := group.pages * PAGE_BYTES - group.object_bytes:
-            spans[np.cumsum(counts) - 1, 2] -= padding
+        checksums, counts, spans = self.details.read(rows, group.parts, group.pages * PAGE_BYTES - group.object_bytes)
         return Objects(
             indices.astype(np.int32).tobytes(),
-            self.catalog.generation[rows].tobytes(),
+            self.catalog.generation.take(rows).tobytes(),
             checksums.tobytes() if with_checksums else b"",
             counts.tobytes(),
             spans.tobytes(),
@@ -204,16 +210,8 @@ class RamStore:
         """One object's header, and its pages in the segments' `memory`."""
         catalog = self.catalog
         group = catalog.groups[catalog.group[row]]
-        checksums, _, extents = self.details.read(np.array([row]), group.parts)
+        checksums, _, spans = self.details.read(np.array([row]), group.parts, 0)
         keys = catalog.key[row].tobytes(), catalog.parent[row].tobytes()
         numbers = int(catalog.generation[row]), int(catalog.block[row]), int(catalog.priority[row])
-        pages = [memory[segment][start : start + size] for segment, start, size in _in_bytes(extents).tolist()]
+        pages = [memory[segment][start : start + size] for segment, start, size in spans.tolist()]
         return Header(group, *keys, *numbers, checksums.tobytes(), ALGORITHM), pages
-
-
-def _in_bytes(extents: np.ndarray) -> np.ndarray:
-    spans = np.empty((len(extents), 3), np.int64)
-    spans[:, 0] = extents[:, 0] >> SEGMENT_SHIFT
-    spans[:, 1] = (extents[:, 0] & (1 << SEGMENT_SHIFT) - 1) * PAGE_BYTES
-    spans[:, 2] = extents[:, 1] * PAGE_BYTES
-    return spans

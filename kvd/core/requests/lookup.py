@@ -2,22 +2,45 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
+import numba
 import numpy as np
 
 from kvd import protocol
-from kvd.core.catalog import Catalog
+from kvd.core.catalog import Catalog, as_keys
 from kvd.core.eviction import Eviction
 from kvd.core.ram.store import RamStore
-from kvd.core.requests.sessions import SessionGroup, block_keys, refusal
+from kvd.core.requests.sessions import WHOLE_PREFIX, SessionGroup, block_keys, refusal
 from kvd.protocol import NOWHERE, RAM, Found, Lookup
 
 _SOURCES = ("engine", *protocol.TIER_NAMES[1:])
 
 
-def _reach(group: SessionGroup) -> int:
-    """How many objects before a position a state or window group needs."""
-    return group.spec.window_blocks if group.spec.kind == "window" else 1
+@numba.njit(
+    "int64(int32[::1], int64[:, ::1], uint8[:, ::1], boolean[:, ::1], uint8[:, ::1], boolean[::1], boolean[:, ::1])",
+    cache=True,
+)
+def _match(reaches: Any, rows: Any, below: Any, held: Any, tiers: Any, resumable: Any, useful: Any) -> int:
+    """Fills in where each object lies, which blocks end at a position, and what to lease. Returns the fork."""
+    groups, blocks = rows.shape
+    fork = blocks
+    for block in range(blocks):
+        resumable[block] = True
+    for group in range(groups):
+        reach, last_gap = reaches[group], -WHOLE_PREFIX - 1
+        for block in range(blocks):
+            tier = RAM if rows[group, block] >= 0 else below[group, block]
+            tiers[group, block] = tier
+            last_gap = last_gap if tier != NOWHERE or held[group, block] else block
+            resumable[block] &= block - last_gap >= reach
+            fork = min(fork, block) if reach == WHOLE_PREFIX and last_gap == block else fork
+    for group in range(groups):
+        reach, next_position = reaches[group] or WHOLE_PREFIX, 2 * WHOLE_PREFIX
+        for block in range(blocks - 1, -1, -1):
+            next_position = block if resumable[block] else next_position
+            useful[group, block] = next_position - block < reach and rows[group, block] >= 0 and not held[group, block]
+    return fork
 
 
 class Survey:
@@ -33,25 +56,16 @@ class Survey:
         for held, ranges in zip(self.held, request.held, strict=False):
             for start, stop in ranges:
                 held[start:stop] = True
-        self.keys = np.concatenate([group.object_keys(chain) for group in self.groups])
+        self.keys = as_keys(bytearray().join(group.info.tag * self.blocks for group in groups))
+        self.keys.reshape(len(groups), chain.size)[...] ^= chain.ravel()
         self.below = np.zeros(self.held.shape, np.uint8)  # the nearest tier below RAM that has the object
 
     def match(self, catalog: Catalog) -> None:
         self.rows = catalog.find(self.keys).reshape(self.held.shape)
-        self.tiers = np.where(self.rows >= 0, np.uint8(RAM), self.below)
-        present = (self.tiers != NOWHERE) | self.held
-        self.fork = self.blocks
-        for group, found in zip(self.groups, present, strict=True):
-            if group.spec.kind == "paged" and not found[: self.fork].all():
-                self.fork = int(found.argmin())
-        resumable = np.ones(self.fork, bool)  # after each block
-        for group, found in zip(self.groups, present[:, : self.fork], strict=True):
-            if group.spec.kind == "state":
-                resumable &= found
-            elif group.spec.kind == "window":
-                resumable &= _trailing_sums(~found, _reach(group)) == 0
-        self._resumable = resumable
-        self.positions = np.flatnonzero(resumable) + 1
+        self.tiers, self._useful = np.empty(self.held.shape, np.uint8), np.empty(self.held.shape, bool)
+        reaches, resumable = np.array([group.reach for group in self.groups], np.int32), np.empty(self.blocks, bool)
+        self.fork = _match(reaches, self.rows, self.below, self.held, self.tiers, resumable, self._useful)
+        self.positions = resumable.nonzero()[0] + 1
         self.longest = int(self.positions[-1]) if len(self.positions) else 0
 
     def worth_asking(self, tier: int) -> np.ndarray:
@@ -61,22 +75,16 @@ class Survey:
         wanted = (self.tiers == NOWHERE) & ~self.held & (self.longest < self.blocks)
         for group, row in zip(self.groups, wanted, strict=True):
             if group.resumes:
-                row[: max(self.longest + 1 - _reach(group), 0)] = False
+                row[: max(self.longest + 1 - group.reach, 0)] = False
         return np.flatnonzero(wanted)
 
     def lease(self, store: RamStore) -> tuple[Found, np.ndarray]:
         """The reply, and the rows that are now held for it."""
-        leased, all_rows = [], []
-        for group, rows, held in zip(self.groups, self.rows, self.held, strict=True):
-            useful = (rows[: self.longest] >= 0) & ~held[: self.longest]
-            if group.spec.kind == "state":
-                useful &= self._resumable[: self.longest]
-            elif group.spec.kind == "window":
-                useful &= _trailing_sums(self._resumable[: self.longest][::-1], _reach(group))[::-1] > 0
-            blocks = np.flatnonzero(useful)
-            all_rows.append(rows[blocks])
-            leased.append(store.describe(group.info, blocks, all_rows[-1]))
-        rows = np.concatenate(all_rows)
+        leased = []
+        for index, group in enumerate(self.groups):
+            blocks = self._useful[index].nonzero()[0]
+            leased.append(store.describe(group.info, blocks, self.rows[index].take(blocks)))
+        rows = self.rows[self._useful]
         store.hold(rows)
         tiers = [row.tobytes() for row in self.tiers]
         return Found(self.positions.astype(np.int32).tobytes(), self.fork, tiers, leased), rows
@@ -94,7 +102,7 @@ class Survey:
             remembered = np.flatnonzero(eviction.remembers(keys[self.longest :]))
             ends = {self.longest, self.longest + int(remembered[-1]) + 1 if len(remembered) else self.longest}
             for end in sorted(ends - {0}):
-                yield keys[max(end - _reach(group), 0) : end], True
+                yield keys[max(end - group.reach, 0) : end], True
 
     def count(self, eviction: Eviction, counters: Counter[str]) -> None:
         """Hits by where the first group's blocks lay, and misses by their cause."""
@@ -109,10 +117,3 @@ class Survey:
         counters["miss_blocks_new"] += len(missed) - seen
         counters["lookup_blocks"] += self.blocks
         counters["lookups"] += 1
-
-
-def _trailing_sums(mask: np.ndarray, width: int) -> np.ndarray:
-    """For each element, how many are set among the `width` that end with it."""
-    sums = np.cumsum(mask)
-    sums[width:] -= sums[:-width].copy()
-    return sums

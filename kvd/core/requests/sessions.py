@@ -10,6 +10,7 @@ from kvd.core.catalog import as_keys
 from kvd.protocol import KEY_BYTES, Error, GroupSpec, Hello, Message, ProtocolError
 from shm.headers import GroupInfo
 
+WHOLE_PREFIX = protocol.MAX_CHAIN_BLOCKS + 1
 _KEPT_REPLIES = 2 * protocol.MAX_IN_FLIGHT
 
 
@@ -38,6 +39,11 @@ class SessionGroup(NamedTuple):
 
     def object_keys(self, keys: np.ndarray) -> np.ndarray:
         return as_keys(self.info.tag * len(keys)) ^ keys
+
+    @property
+    def reach(self) -> int:
+        """How many of the objects before a position are needed to resume there."""
+        return {"paged": WHOLE_PREFIX, "window": self.spec.window_blocks, "state": 1, "optional": 0}[self.spec.kind]
 
     @property
     def resumes(self) -> bool:
