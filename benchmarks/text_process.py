@@ -15,9 +15,9 @@ from transformers import AutoTokenizer
 
 from inferd.api.chat import ChatReply
 from inferd.api.completions import CompletionReply
-from inferd.api.decoding import decode_body
 from inferd.api.model import TextModel
-from inferd.api.schema import ChatBody, CompletionBody
+from inferd.api.requests.decoding import decode_body
+from inferd.api.requests.schema import ChatBody, CompletionBody
 from inferd.engine.messages import EngineInfo
 from inferd.text.chat import Chat, ChatTemplate
 from inferd.text.grammar import GrammarCompiler

@@ -5,14 +5,14 @@ import uuid
 import msgspec
 
 from inferd.api.generation import Piece
-from inferd.api.jobs import answer_rule, make_job
-from inferd.api.messages import reply_constraints, template_input
 from inferd.api.model import TextModel
 from inferd.api.replies import Json, Reply, finite
-from inferd.api.schema import TEXT_ONLY, ChatBody
+from inferd.api.requests.jobs import answer_rule, make_job
+from inferd.api.requests.messages import reply_constraints, template_input
+from inferd.api.requests.schema import TEXT_ONLY, ChatBody
 from inferd.engine.messages import EngineInfo, Logprobs
-from inferd.text.constraints import reply_grammar
 from inferd.text.errors import InputError
+from inferd.text.grammars.constraints import reply_grammar
 from inferd.text.parser import ReplyParser, ToolCall
 
 

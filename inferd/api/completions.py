@@ -4,15 +4,15 @@ import functools
 
 import msgspec
 
-from inferd.api.decoding import decode_prompts
 from inferd.api.generation import Piece, Usage
-from inferd.api.jobs import answer_rule, make_job
 from inferd.api.model import TextModel
 from inferd.api.replies import Json, Reply, finite
-from inferd.api.schema import CompletionBody
+from inferd.api.requests.decoding import decode_prompts
+from inferd.api.requests.jobs import answer_rule, make_job
+from inferd.api.requests.schema import CompletionBody
 from inferd.engine.messages import EngineInfo, Logprobs
 from inferd.text.errors import InputError
-from inferd.text.lark import Lark
+from inferd.text.grammars.lark import Lark
 
 MAX_SEQUENCES = 2048
 MAX_ECHOED_VALUES = 1 << 22

@@ -8,8 +8,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from inferd.api.jobs import Job
 from inferd.api.metrics import Metrics
+from inferd.api.requests.jobs import Job
 from inferd.api.responses import ApiError
 from inferd.engine.client import EngineClient
 from inferd.engine.messages import Logprobs, Output, Request

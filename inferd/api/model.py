@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from inferd.api.decoding import check_token_ids
+from inferd.api.requests.decoding import check_token_ids
 from inferd.text.chat import ChatTemplate
 from inferd.text.checkpoint import GenerationDefaults, read_generation
 from inferd.text.errors import InputError

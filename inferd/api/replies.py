@@ -10,9 +10,9 @@ from typing import Any
 from aiohttp import web
 
 from inferd.api.generation import Piece, Usage
-from inferd.api.jobs import Job
+from inferd.api.requests.jobs import Job
+from inferd.api.requests.schema import Generating, StreamOptions
 from inferd.api.responses import ApiError, event, json_response
-from inferd.api.schema import Generating, StreamOptions
 
 Json = dict[str, Any]
 

@@ -10,14 +10,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from inferd.api.chat import ChatReply
 from inferd.api.completions import CompletionReply
-from inferd.api.decoding import Body, check_token_ids, decode_body
 from inferd.api.generation import Generator, Usage
-from inferd.api.messages import template_input
 from inferd.api.metrics import Metrics
 from inferd.api.model import TextModel
 from inferd.api.replies import Json, Reply
+from inferd.api.requests.decoding import Body, check_token_ids, decode_body
+from inferd.api.requests.messages import template_input
+from inferd.api.requests.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from inferd.api.responses import ApiError, json_response
-from inferd.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from inferd.engine.client import EngineClient
 from inferd.text.errors import InputError
 

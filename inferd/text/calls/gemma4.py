@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from inferd.text.calls.syntax import CallSyntax, Tools
-from inferd.text.lark import Lark, either
-from inferd.text.schemas import Node, Schema, is_anything, is_constant, is_plain, members, string_lengths
+from inferd.text.grammars.lark import Lark, either
+from inferd.text.grammars.schemas import Node, Schema, is_anything, is_constant, is_plain, members, string_lengths
 
 _QUOTE = '<|"|>'
 _BARE_KEY = r'[^\s:,{}\[\]"<][^:,{}\[\]"<]*'

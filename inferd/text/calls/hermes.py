@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from inferd.text.calls.syntax import CallSyntax, Tools, parse_object
-from inferd.text.lark import Lark
-from inferd.text.schemas import Schema
+from inferd.text.grammars.lark import Lark
+from inferd.text.grammars.schemas import Schema
 
 
 def write_call(name: str, arguments: Any) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from inferd.text.lark import Lark
-from inferd.text.schemas import Schema
+from inferd.text.grammars.lark import Lark
+from inferd.text.grammars.schemas import Schema
 
 Tools = Mapping[str, Schema]
 """The schema of each function's arguments, by its name."""

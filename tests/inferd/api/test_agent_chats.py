@@ -8,7 +8,7 @@ import msgspec
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
 from inferd.text.calls.hermes import write_call
-from inferd.text.lark import Lark
+from inferd.text.grammars.lark import Lark
 from tests.support.scripted import InProcessServer, text_model
 from tests.support.server import Kvd, wait_for
 from tests.support.vocabularies import PUBLISHED, published_template, write_hybrid_model

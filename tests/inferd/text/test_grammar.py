@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from inferd.text.constraints import Constraints, reply_grammar
 from inferd.text.grammar import GrammarCompiler, GrammarError
+from inferd.text.grammars.constraints import Constraints, reply_grammar
+from inferd.text.grammars.schemas import Schema
 from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
-from inferd.text.schemas import Schema
 from inferd.text.tokenizer import Tokenizer
 from tests.support.vocabularies import VOCAB_SIZE, pretrained
 

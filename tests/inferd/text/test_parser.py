@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.text.chat import Chat, ChatTemplate
+from inferd.text.grammars.schemas import Schema
 from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
-from inferd.text.schemas import Schema
 from inferd.text.tokenizer import Tokenizer
 from tests.support.vocabularies import PUBLISHED, pretrained, published_template
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from inferd.text.calls.syntax import Tools
 from inferd.text.errors import InputError
-from inferd.text.lark import Lark, either
+from inferd.text.grammars.lark import Lark, either
+from inferd.text.grammars.trial import grammar_problem
 from inferd.text.markup import Markup, Thinking
-from inferd.text.trial import grammar_problem
 
 
 @dataclass(frozen=True)

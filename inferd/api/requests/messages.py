@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from inferd.api.decoding import check_depth, convert, decode
 from inferd.api.model import TextModel
-from inferd.api.schema import TEXT_ONLY, ChatBody, ChatMessage, ContentPart, Function, PastCall, Tool
+from inferd.api.requests.decoding import check_depth, convert, decode
+from inferd.api.requests.schema import TEXT_ONLY, ChatBody, ChatMessage, ContentPart, Function, PastCall, Tool
 from inferd.text.calls.hermes import write_call
 from inferd.text.chat import Chat, Message
-from inferd.text.constraints import Constraints
 from inferd.text.errors import InputError
-from inferd.text.schemas import Schema, members
-from inferd.text.trial import TOO_COMPLEX
+from inferd.text.grammars.constraints import Constraints
+from inferd.text.grammars.schemas import Schema, members
+from inferd.text.grammars.trial import TOO_COMPLEX
 
 
 def template_input(body: ChatBody, model: TextModel) -> Chat:

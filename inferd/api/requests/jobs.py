@@ -4,12 +4,12 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from inferd.api.decoding import check_depth, check_token_ids
 from inferd.api.model import TextModel
-from inferd.api.schema import Generating
+from inferd.api.requests.decoding import check_depth, check_token_ids
+from inferd.api.requests.schema import Generating
 from inferd.engine.messages import MAX_STOP_TOKENS, EngineInfo, Request, Sampling
 from inferd.text.errors import InputError, too_long
-from inferd.text.schemas import Schema
+from inferd.text.grammars.schemas import Schema
 
 _GREEDY_BELOW = 1e-5
 _request_ids = itertools.count(1)

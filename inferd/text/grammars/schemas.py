@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from inferd.text.trial import grammar_problem
+from inferd.text.grammars.trial import grammar_problem
 
 Node = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from inferd.api.schema import TEXT_ONLY, UNSUPPORTED, Addressed
+from inferd.api.requests.schema import TEXT_ONLY, UNSUPPORTED, Addressed
 from inferd.text.errors import InputError
 
 MAX_DEPTH = 64

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from inferd.text.schemas import Members, Schema
+from inferd.text.grammars.schemas import Members, Schema
 
 MAX_SCHEMA_CHARS = 4 << 20
 _ANY_TEXT = "/(?s:.*)/"

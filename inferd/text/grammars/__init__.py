@@ -1,0 +1,1 @@
+"""Writing and checking the grammars of replies. `inferd.text.grammar` follows them in the engine."""
