@@ -169,6 +169,16 @@ class Eviction:
             needed[others] = catalog.key[rows[others]] ^ (as_keys(tags) ^ as_keys(lead_tags))[group[others]]
         return resumes, leads, needed
 
+    def _weights(self, points: np.ndarray, their_blocks: np.ndarray) -> np.ndarray:
+        """How resume points compare within their group. The mean is 1, so that no model is favoured."""
+        catalog = self._catalog
+        # A snapshot saves no tokens of its own, so its room is a tax on its chain: a heavy one on a short chain.
+        chain_pages = (catalog.block[points] + 1.0) * catalog.pages(their_blocks)
+        weights = chain_pages / (chain_pages + catalog.pages(points))
+        weights[catalog.priority[points] != 0] *= _PRIORITY_FACTOR
+        group = catalog.group[points]
+        return weights * np.bincount(group)[group] / np.bincount(group, weights)[group]
+
     def _appraise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's worth, and an order of their indices in which none comes after one that it needs."""
         catalog = self._catalog
@@ -185,10 +195,7 @@ class Eviction:
         worth = self._model.worth(cohorts[runs], self.clock - used_at[runs], self.clock)
         worth = np.repeat(worth, np.diff(runs, append=len(rows)))
         if len(points := np.flatnonzero(resumes & (needs >= 0))):
-            # A snapshot saves no tokens of its own, so its room is a tax on its chain: a heavy one on a short chain.
-            chain_pages = (blocks[points] + 1.0) * catalog.pages(rows[needs[points]])
-            worth[points] *= chain_pages / (chain_pages + catalog.pages(rows[points]))
-        worth[catalog.priority[rows] != 0] *= _PRIORITY_FACTOR
+            worth[points] *= self._weights(rows[points], rows[needs[points]])
         worth[catalog.superseded[rows]] *= _SUPERSEDED
         hybrid = np.array([info.hybrid for info in catalog.groups], bool).take(catalog.group[rows])
         waited = used_at < self.clock - self._capacity_pages // _GRACE_SHARE

@@ -20,11 +20,12 @@ _AGES = _TIME_BITS * _STEPS_PER_OCTAVE
 _WIDTHS = np.diff(2.0 ** (np.arange(_AGES + 1) / _STEPS_PER_OCTAVE))
 _LATER = np.triu(np.ones((_AGES, _AGES), bool))
 
-# Before there is evidence: the chance of reuse in one step of age, which gives LRU with more life for what has proved
-# itself. A cohort leans on that, and on all shapes of its kind together, as much as on so many keys of its own. The
-# blocks of one request rise and fall together, so a few hundred say little.
-_FIRST_GUESS = 0.01 * np.array([[1, 2, 3, 4], [1, 1, 1, 1], [2, 2, 2, 2], [1, 2, 3, 4]]).reshape(-1, 1, 1)
-_GUESS_KEYS = np.repeat([500, 50, 50, 50], _MOST_USES + 1).reshape(-1, 1, 1)
+# Every cohort keeps a small chance of reuse in each step of age, whatever the evidence. Where there is none, this gives
+# LRU, with more life for what has been used before.
+_LEAST_CHANCE = 0.0005 * np.tile(np.arange(1, _MOST_USES + 2), 4).reshape(-1, 1, 1)
+# A cohort leans on all shapes of its role and uses together as much as on so many keys of its own. The blocks of one
+# request rise and fall together, so a few hundred of them say little.
+_LEANING_KEYS = np.repeat([500, 50, 50, 50], _MOST_USES + 1).reshape(-1, 1, 1)
 _HALF_LIFE_TABLES = 2  # evidence halves once so many tables' worth of keys have passed
 _SAMPLED_ENTRIES = 1 << 18
 
@@ -129,8 +130,9 @@ class ReuseModel:
         waiting = (self._forgotten + still * (len(self._entries) / len(sample))).reshape(-1, _USE, _AGES)
         reused = self._reused.reshape(waiting.shape)
         at_risk = np.cumsum((reused + waiting)[..., ::-1], axis=-1)[..., ::-1] - waiting / 2
-        together = (reused.sum(1)[:, None] + _GUESS_KEYS * _FIRST_GUESS) / (at_risk.sum(1)[:, None] + _GUESS_KEYS)
-        self._chances = ((reused + _GUESS_KEYS * together) / (at_risk + _GUESS_KEYS)).reshape(COHORTS, _AGES)
+        together = reused.sum(1, keepdims=True) / (at_risk.sum(1, keepdims=True) + _LEANING_KEYS)
+        chances = _LEAST_CHANCE + (reused + _LEANING_KEYS * together) / (at_risk + _LEANING_KEYS)
+        self._chances = chances.reshape(COHORTS, _AGES)
         self._current[:] = False
 
     def _tabulate(self, cohorts: np.ndarray) -> None:

@@ -95,7 +95,8 @@ def storm(folder, kills, workers=3, seed=0):
             wait_until(lambda: len(attached()) == workers, 200)
             assert daemon.ask(protocol.SetQuota("churn", 16 << 20)) == daemon.ask(protocol.Pin("kept")) == protocol.Ok()
             for kill in range(kills):
-                time.sleep(rng.uniform(0, 0.3))
+                wait_until(lambda: len(attached()) == workers, 200)
+                time.sleep(rng.uniform(0.05, 0.6))
                 if kill % 2:
                     daemon.kill()
                     outcome.daemon_kills += 1
@@ -104,9 +105,8 @@ def storm(folder, kills, workers=3, seed=0):
                         time.sleep(rng.uniform(0.2, 1.5))
                         daemon.kill()
                     daemon.start()
-                    wait_until(attached, 200)
                     continue
-                pid = rng.choice(sorted(wait_until(attached, 200)))
+                pid = rng.choice(sorted(attached()))
                 victim = next(process for process in running if process.pid == pid)
                 running.remove(victim)
                 victim.kill()

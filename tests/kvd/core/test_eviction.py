@@ -102,6 +102,18 @@ def test_a_busy_chats_old_snapshots_do_not_evict_a_paused_one():
     assert client.positions(paused) == [6] and client.positions(busy)[-1] == 24
 
 
+@pytest.mark.parametrize("priority", [0, 1])
+def test_a_hybrid_and_a_plain_model_with_the_same_traffic_keep_their_chats_about_as_long(priority):
+    rig = Rig(pages=600)
+    hybrid, plain = rig.client([KV, GroupSpec("state", "state", 10 * 4096)], "hybrid"), rig.client([KV], "plain")
+    for name in range(200):
+        chat(hybrid, name, 10, priority)
+        plain.lookup(chain(name, 10))
+        plain.put(chain(name, 10))
+    kept = [sum(bool(client.positions(chain(name, 10))) for name in range(200)) for client in (hybrid, plain)]
+    assert min(kept) >= 15  # of 20 each
+
+
 def test_a_priority_snapshot_outlives_the_later_ones_of_a_tool_loop():
     rig = Rig(pages=64)
     client, keys = rig.client([KV, STATE]), chain("chat", 12)
