@@ -76,13 +76,11 @@ def _conv_kernel(
 
 
 @triton.jit
-def _load_queries_and_keys(
-    mixed: tl.tensor, count: tl.tensor, head: tl.tensor, shape: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+def _load_key_head(part: tl.tensor, count: tl.tensor, head: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    """A chunk's q or k for a value head, given that part's first channel in the chunk's first row."""
     tokens, dims = tl.arange(0, CHUNK)[:, None], tl.arange(0, shape.tile_dim)[None, :]
-    queries = mixed + head // shape.group * shape.key_dim + (tokens * shape.channels + dims)
-    mask = (tokens < count) & (dims < shape.key_dim)
-    return tl.load(queries, mask, 0.0), tl.load(queries + shape.key_channels, mask, 0.0)
+    part += head // shape.group * shape.key_dim
+    return tl.load(part + (tokens * shape.channels + dims), (tokens < count) & (dims < shape.key_dim), 0.0)
 
 
 @triton.jit
@@ -112,7 +110,8 @@ def _solve_kernel(
     first, count = _chunk_span(tl.load(chunks + 2 * chunk + 1), length, offset)
     tokens = tl.arange(0, CHUNK)
     rows, live = first_row + first + tokens, tokens < count
-    q, k = _load_queries_and_keys(mixed + (first_row + first) * shape.channels, count, head, shape)
+    mixed += (first_row + first) * shape.channels
+    q, k = _load_key_head(mixed, count, head, shape), _load_key_head(mixed + shape.key_channels, count, head, shape)
     beta, log_decay = load_gates(b, b_stride, a, a_stride, a_log, dt_bias, head, rows, live)
     total = tl.cumsum(log_decay, 0)
     decays += (head * total_tokens + rows) * 2
@@ -124,8 +123,7 @@ def _solve_kernel(
     triangles += (rows[:, None] * shape.value_heads + head) * (2 * CHUNK) + earlier
     tl.store(triangles + CHUNK, tl.dot(q, tl.trans(k), input_precision="ieee") * between, live[:, None])
     lower = tl.where(later > earlier, tl.dot(k, tl.trans(k), input_precision="ieee") * between * beta[:, None], 0.0)
-    # With unit keys no entry of the inverse exceeds 1, so float16's extra mantissa bits come at no risk.
-    inverse = _invert(lower if k.dtype == tl.float32 else lower.to(tl.float16))
+    inverse = _invert(lower.to(k.dtype))
     tl.store(triangles, inverse.to(tl.float32) * beta[None, :], live[:, None])
 
 
@@ -153,23 +151,21 @@ def _scan_kernel(
     dtype = mixed.dtype.element_ty
 
     state = tl.load(recurrent + source * slot_size + cells, in_state & (source != 0), 0.0)
-    first_chunk = 0
     for save in range(first_save, end_save):
+        # Read again, not carried over: Triton 3.6 drops a loop variable whose only use is an inner loop's bound.
+        first_chunk = tl.cdiv(offset + tl.load(saves + 2 * save - 2, save > first_save, -offset), CHUNK)
         end_chunk = tl.cdiv(offset + tl.load(saves + 2 * save), CHUNK)
         for chunk in tl.range(first_chunk, end_chunk, num_stages=stages):
             first, count = _chunk_span(chunk, length, offset)
             row, live = first_row + first, tokens < count
             in_tile = live[:, None] & in_value[None, :]
             inputs = mixed + row * shape.channels
-            q, k = _load_queries_and_keys(inputs, count, head, shape)
-            v = tl.load(
-                inputs + 2 * shape.key_channels + column + (tokens[:, None] * shape.channels + value_dims[None, :]),
-                in_tile,
-                0.0,
-            )
+            k = _load_key_head(inputs + shape.key_channels, count, head, shape)
+            values = inputs + 2 * shape.key_channels + column
+            v = tl.load(values + (tokens[:, None] * shape.channels + value_dims[None, :]), in_tile, 0.0)
             pair = triangles + (row * shape.value_heads + head) * (2 * CHUNK)
             pair += tokens[:, None] * (shape.value_heads * 2 * CHUNK) + tokens[None, :]
-            solve, scores = tl.load(pair, live[:, None], 0.0), tl.load(pair + CHUNK, live[:, None], 0.0)
+            solve = tl.load(pair, live[:, None], 0.0)
             both = tl.load(decays + row * 2 + tl.arange(0, 2 * CHUNK), tl.arange(0, 2 * CHUNK) < 2 * count, 0.0)
             since_start, until_end = tl.split(both.reshape(CHUNK, 2))
             whole = tl.load(decays + (row + count - 1) * 2)
@@ -179,17 +175,13 @@ def _scan_kernel(
             updates = tl.dot(tl.trans(v), tl.trans(solve), input_precision="ieee")
             updates = tl.dot(recalled.to(dtype), tl.trans(solve), updates, input_precision="ieee")
             lasting, updates = (updates * until_end[None, :]).to(dtype), updates.to(dtype)
+            q, scores = _load_key_head(inputs, count, head, shape), tl.load(pair + CHUNK, live[:, None], 0.0)
             answers = tl.dot(rounded, tl.trans(q), input_precision="ieee") * since_start[None, :]
             answers = tl.dot(updates, tl.trans(scores), answers, input_precision="ieee")
             state = tl.dot(lasting, k, state * whole, input_precision="ieee")
-            outputs = (
-                out
-                + row * shape.value_channels
-                + column
-                + (tokens[:, None] * shape.value_channels + value_dims[None, :])
-            )
-            tl.store(outputs, tl.trans((answers * shape.key_dim**-0.5).to(dtype)), in_tile)
-        first_chunk = end_chunk
+            outputs = out + row * shape.value_channels + column
+            outputs += tokens[:, None] * shape.value_channels + value_dims[None, :]
+            tl.store(outputs, tl.trans((answers * shape.key_dim**-0.5).to(out.dtype.element_ty)), in_tile)
         tl.store(recurrent + tl.load(saves + 2 * save + 1).to(tl.int64) * slot_size + cells, state, in_state)
 
 
@@ -219,7 +211,7 @@ class ChunkedPrefill(GdnStep):
 
     def convolve(self, layer: int, qkv: Tensor, weights: GdnWeights) -> Tensor:
         """Unit q, unit k and v, [T, channels]. Writes the conv states."""
-        shape, mixed = self._shape, qkv.new_empty(qkv.shape)
+        shape, mixed = self._shape, qkv.new_empty(qkv.shape, dtype=qkv.dtype if qkv.dtype == torch.float32 else torch.float16)
         tile = TUNE["conv_tokens"]
         _conv_kernel[(len(self._chunks) * (2 * shape.key_heads + shape.value_heads), CHUNK_TOKENS // tile)](
             qkv, qkv.stride(0), weights.conv, self._conv[layer], mixed, self._sequences, self._chunks, self._saves,
@@ -232,7 +224,7 @@ class ChunkedPrefill(GdnStep):
         shape, tokens = self._shape, len(mixed)
         triangles = mixed.new_empty(tokens, shape.value_heads, 2, CHUNK_TOKENS)
         decays = mixed.new_empty(shape.value_heads, tokens, 2, dtype=torch.float32)
-        out = mixed.new_empty(tokens, shape.value_channels)
+        out = self._conv.new_empty(tokens, shape.value_channels)
         # float32 products run without tensor cores, and need more threads and smaller tiles to fit.
         exact = mixed.dtype == torch.float32
         _solve_kernel[(len(self._chunks) * shape.value_heads,)](

@@ -11,7 +11,7 @@ from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history,
 from inferd_kernels.gdn.interface import GdnShape, GdnStep, GdnWeights
 from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
-TUNE = {"warps": 8, "commit_warps": 8, "commit_keys": 64, "maxnreg": None, "evict": "", "pdl": True, "prefetch": True}
+TUNE = {"warps": 8, "commit_warps": 8, "commit_keys": 64, "maxnreg": 128, "evict": "", "pdl": True, "prefetch": True, "late": False}
 
 
 @triton.jit
@@ -40,6 +40,16 @@ def _split_parts(x: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _row(tile: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, tile.shape[0])[:, None] == index, tile, 0.0), 0)
+
+
+@triton.jit
+def _shift(readers, slot, head, history, shifted, channels, own, shared, shape: tl.constexpr):
+    """A key head's conv state is read by several programs. They count themselves off, and the last one writes it."""
+    readers += slot * shape.key_heads + head // shape.group
+    tl.debug_barrier()
+    last_reader = tl.atomic_add(readers, 1, sem="relaxed") == shape.group - 1
+    tl.store(readers, 0, last_reader)
+    store_history(history, shifted, channels, own | (shared & last_reader), shape)
 
 
 @triton.jit
@@ -72,7 +82,7 @@ def _decode_kernel(
     conv: tl.tensor, recurrent: tl.tensor, slots: tl.tensor, starts: tl.tensor, snapshot_slots: tl.tensor,
     readers: tl.tensor, log_inputs: tl.tensor, log_keys: tl.tensor, log_updates: tl.tensor, log_decays: tl.tensor,
     query_len: int, shape: tl.constexpr, tile_tokens: tl.constexpr, evict: tl.constexpr, overlap: tl.constexpr,
-    prefetch: tl.constexpr,
+    prefetch: tl.constexpr, late: tl.constexpr,
 ) -> None:  # fmt: skip
     """One value head of one sequence, from the projections to the gated norm, with the state in registers."""
     head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -101,6 +111,7 @@ def _decode_kernel(
     history_size = (shape.conv_width - 1) * shape.channels
     history = conv + slot * history_size
     channels, shared, own = _head_channels(head, shape)
+    leads = head % shape.group == 0
     if tile_tokens == 1:
         shifted = load_history(qkv, qkv_stride, history, True, 1, channels, shared | own, shape)
         snapshot = tl.load(snapshot_slots + sequence).to(tl.int64)
@@ -110,18 +121,14 @@ def _decode_kernel(
     q, k, v = _split_parts(convolve(qkv, qkv_stride, history, True, taps, tokens, live, channels, shared | own, shape))
 
     if tile_tokens == 1:
-        # A key head's conv state is read by several programs. They count themselves off, and the last one writes it.
-        readers += slot * shape.key_heads + head // shape.group
-        tl.debug_barrier()
-        last_reader = tl.atomic_add(readers, 1, sem="relaxed") == shape.group - 1
-        tl.store(readers, 0, last_reader)
-        store_history(history, shifted, channels, own | (shared & last_reader), shape)
+        if not late:
+            _shift(readers, slot, head, history, shifted, channels, own, shared, shape)
         state *= decay[:, None]
         update = beta[:, None] * (v - tl.sum(state * tl.trans(k), 0)[None, :])
         state = tl.fma(tl.trans(k), update, state)
         tl.store(recurrent + slot * slot_size + cells, state, in_state, eviction_policy=evict)
         if at_edge & (snapshot != 0):
-            store_history(conv + snapshot * history_size, shifted, channels, own | (shared & last_reader), shape)
+            store_history(conv + snapshot * history_size, shifted, channels, own | (shared & leads), shape)
             tl.store(recurrent + snapshot * slot_size + cells, state, in_state)
         answers = tl.sum(state * tl.trans(q), 0)[None, :]
     else:
@@ -134,7 +141,6 @@ def _decode_kernel(
             updates = tl.where(current[:, None], errors, updates)
             state = tl.fma(key, _row(errors, token)[None, :], state)
             answers = tl.where(current[:, None], tl.sum(state * _row(q, token)[:, None], 0)[None, :], answers)
-        leads = head % shape.group == 0
         logged = live[:, None] & (own | (shared & leads))[None, :]
         inputs = tl.load(qkv + tokens[:, None] * qkv_stride + channels[None, :], logged)
         tl.store(log_inputs + rows[:, None] * shape.channels + channels[None, :], inputs, logged)
@@ -146,6 +152,8 @@ def _decode_kernel(
     answers *= shape.key_dim**-0.5
     answers *= tl.rsqrt(tl.sum(answers * answers, 1) / shape.value_dim + eps)[:, None]
     tl.store(out, answers * scale[None, :] * gate * tl.sigmoid(gate), in_out)
+    if tile_tokens == 1 and late:
+        _shift(readers, slot, head, history, shifted, channels, own, shared, shape)
 
 
 @triton.jit(
@@ -241,7 +249,8 @@ class RecurrentDecode(GdnStep):
             weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
             decoder.conv[layer], decoder.recurrent[layer], *self._batch, decoder.readers,
             *(entries[layer] for entries in decoder.log), self._query_len,
-            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, TUNE["evict"], overlap, TUNE["prefetch"], launch_pdl=overlap,
+            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, TUNE["evict"], overlap, TUNE["prefetch"], TUNE["late"],
+            launch_pdl=overlap,
             num_warps=TUNE["warps"], maxnreg=TUNE["maxnreg"],
         )  # fmt: skip
         return out
