@@ -49,12 +49,18 @@ def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.dev
 
 def linear_tiling(layout: Layout, rows: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
     if rows == 1:
-        outputs = 8 if layout.outputs >= 8192 else 4 if layout.outputs >= 1024 else 2
-        return Tiling(1, outputs, vector_words(layout, 512 if layout.span else 1024), 4, 1, 2048)
+        if layout.outputs < 1024:
+            return Tiling(1, 1, vector_words(layout, 2048), 4, 1, 4096)
+        if layout.kind == "fp8" and layout.outputs < 4096:
+            return Tiling(1, 4, vector_words(layout, 4096), 8, 1, 4096)
+        if layout.kind == "dense":
+            return Tiling(1, 8, vector_words(layout, 1024), 8, 1, 2048)
+        return Tiling(1, 8 if layout.outputs >= 8192 else 4, vector_words(layout, 512 if layout.span else 1024))
     if rows <= FEW_ROWS:
-        outputs = 64 if layout.outputs >= 8192 or rows > 16 else 32
         tile_rows = max(8, next_power_of_2(rows))
-        tiling = Tiling(tile_rows, outputs, tile_words(layout, 128), outputs // 16, 5, 1024)
+        words, stages = (256, 4) if tile_rows <= 16 else (128, 5)
+        outputs = 64 if layout.outputs >= 4096 or tile_rows > 16 else 32
+        tiling = Tiling(tile_rows, outputs, tile_words(layout, words), outputs // 16, stages, 1024)
     else:
         tiling = Tiling(128, 128, tile_words(layout, 64), 8, 3)
     return fitted(tiling, layout, dtype, device, fp8)

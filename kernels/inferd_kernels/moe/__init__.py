@@ -7,7 +7,7 @@ from inferd_kernels.moe.block import Experts, Mlp
 
 __all__ = ["WARM_UP_TOKENS", "Experts", "Mlp", "mixture", "scratch_bytes"]
 
-WARM_UP_TOKENS = (1, 2, 5, 9, 17, 33, 65, 257, 2049)
+WARM_UP_TOKENS = (1, 2, 9, 17, 33, 65, 257, 2049)
 """Running these token counts compiles every kernel that any token count needs."""
 
 

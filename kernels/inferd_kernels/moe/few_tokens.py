@@ -17,7 +17,7 @@ from inferd_kernels.moe.block import Experts
 from inferd_kernels.moe.routing import route
 from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
-MAX_TOKENS = 4
+MAX_TOKENS = 1
 
 
 @triton.jit

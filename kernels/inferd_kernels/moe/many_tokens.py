@@ -83,9 +83,9 @@ def _sum_kernel(
 
 def _tiling(layout: Layout, tokens: int) -> Tiling:
     if tokens <= _FEW_FOR_EACH_EXPERT:
-        return Tiling(16, 64, tile_words(layout, 128), 4, 4)
-    if tokens <= 2048:
-        return Tiling(64, 128, tile_words(layout, 64), 4, 3)
+        return Tiling(8 if tokens <= 64 else 16, 64, tile_words(layout, 128), 4, 3)
+    if tokens <= 2048 or layout.kind == "fp8":
+        return Tiling(64, 64, tile_words(layout, 64), 4, 3)
     return Tiling(128, 128, tile_words(layout, 64), 8, 3)
 
 
