@@ -24,7 +24,7 @@ SHAPES = {
     "Gemma global": AttentionShape(32, 4, 512, 1.0),
 }
 DECODE_STEPS = ((1, 128), (1, 8192), (1, 65536), (32, 8192))
-PREFILL_STEPS = ((32704, 64), (8192, 512), (0, 2048), (24576, 8192))
+PREFILL_STEPS = ((32704, 64), (8192, 512), (0, 2048), (16384, 2048), (24576, 8192))
 CHUNK_TOKENS, PROMPT_TOKENS = 8192, 32768
 # Successive launches take different layers, so that small contexts do not come from the L2 cache.
 LAYERS = 4
@@ -116,13 +116,16 @@ class Case:
                 times.append(graph_us(launch) if length <= 512 else median_us(lambda run=launch: run(0), 3))
         return min(times)
 
-    def cudnn_us(self, tokens: int) -> float:
+    def cudnn(self, tokens: int) -> Callable[[], object]:
         """A whole prompt in one call on contiguous keys, which is the only causal form that SDPA gives cuDNN."""
         q = self.q(tokens)[None].transpose(1, 2)
         k, v = torch.randn((2, 1, self.shape.kv_heads, tokens, self.shape.head_dim), dtype=q.dtype, device="cuda")
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            options = {"is_causal": True, "scale": self.shape.scale, "enable_gqa": True}
-            return median_us(lambda: scaled_dot_product_attention(q, k, v, **options), 3)
+
+        def run() -> torch.Tensor:
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.shape.scale, enable_gqa=True)
+
+        return run
 
 
 def report(name: str, step: str, ours_us: float, peer: str, peer_us: float) -> None:
@@ -149,8 +152,11 @@ def prefill() -> None:
             )
         if "cuDNN" in attention.description:
             chunks = [case.our_prefill(attention, at, CHUNK_TOKENS) for at in range(0, PROMPT_TOKENS, CHUNK_TOKENS)]
-            ours_us = median_us(lambda runs=chunks: [run(0) for run in runs], 3)
-            report(name, f"prefill {PROMPT_TOKENS} in chunks", ours_us, "cuDNN", case.cudnn_us(PROMPT_TOKENS))
+            # In turns, since the clock falls as the card reaches its power limit.
+            rivals = (lambda runs=chunks: [run(0) for run in runs], case.cudnn(PROMPT_TOKENS))
+            turns = [[median_us(run, 3) for run in rivals] for _ in range(5)]
+            ours_us, peer_us = map(statistics.median, zip(*turns, strict=True))
+            report(name, f"prefill {PROMPT_TOKENS} in chunks", ours_us, "cuDNN", peer_us)
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
 
     monkeypatch.setattr(cudnn, "_fused_attention", on_the_cpu)
     monkeypatch.setattr(blocks, "GRAIN", 64)
+    monkeypatch.setattr(blocks, "MIN_PAIRS", 0)
     monkeypatch.setattr(blocks, "BLOCK_QUERIES", (64,))
     monkeypatch.setattr(blocks, "SEGMENT_KEYS", (64,))
     sequences = Sequences(AttentionShape(2, 1, 128, 0.1), [5, 325], torch.float16, page_dtype=FP8)
@@ -85,7 +86,7 @@ def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
     assert shapes == [(64, 64, True)] + 4 * [(64, 64, False)]
 
 
-@pytest.mark.parametrize(("start", "length"), [(0, 8192), (64, 8192), (1000, 1024), (31744, 16384), (5, 1)])
+@pytest.mark.parametrize(("start", "length"), [(0, 8192), (8256, 8192), (1000, 1024), (31744, 16384), (5, 1)])
 def test_blocks_and_the_rest_cover_a_span_once(start, length):
     cut, rest = blocks.cut_blocks([blocks.Span(7, 1, start, length)], list(blocks.BLOCK_QUERIES))
     covered = sorted((part.first_token + i, part.start + i) for part in cut + rest for i in range(part.length))

@@ -26,6 +26,7 @@ def check_prefill(shape, backend, starts, lengths, dtype=BF16, **options):
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     sequences = Sequences(shape, ends, dtype, "cuda", **options)
     attention = sequences.attention(backend)
+    attention.warm_up()
     if backend == "flashinfer" and "no FlashInfer" in attention.description:
         pytest.skip(attention.description)
     sequences.check_prefill(attention, starts, lengths, gated=not shape.window)
@@ -50,7 +51,7 @@ def test_prefill_of_a_few_tokens_after_a_long_hit(shape):
 
 @pytest.mark.parametrize(("name", "page_dtype"), [("qwen3_5", None), ("qwen3", FP8)])
 def test_long_chunks_go_through_cudnn(name, page_dtype):
-    attention = check_prefill(SHAPES[name], "auto", [0, 12000], [9, 1500], page_dtype=page_dtype, max_tokens=1509)
+    attention = check_prefill(SHAPES[name], "auto", [0, 14000], [9, 2500], page_dtype=page_dtype, max_tokens=2509)
     assert "cuDNN" in attention.description
 
 
@@ -77,15 +78,17 @@ def test_small_heads_and_other_types(shape, dtype):
 def test_fp8_pages(capability, monkeypatch):
     if capability:
         monkeypatch.setattr(Card, "of", lambda device: Card(82, capability))
-    attention = check_prefill(SHAPES["gemma_sliding"], "auto", [0, 3000], [300, 200], page_dtype=FP8)
-    assert "no FlashInfer (the pages are float8_e4m3fn)" in attention.description
+    check_prefill(SHAPES["gemma_sliding"], "triton", [0, 3000], [300, 200], page_dtype=FP8)
     check_decode(SHAPES["gemma_global"], [5, 3000], 1, page_dtype=FP8)
 
 
-def test_a_missing_flashinfer_is_named_and_triton_serves(monkeypatch):
+@pytest.mark.parametrize(("page_dtype", "reason"), [(None, "ModuleNotFoundError"), (FP8, "the pages are float8")])
+def test_without_flashinfer_triton_serves_and_the_reason_is_given(page_dtype, reason, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
-    attention = check_prefill(QWEN3_5, "auto", [0], [900], max_tokens=900)
-    assert "no FlashInfer (ModuleNotFoundError" in attention.description
+    sequences = Sequences(QWEN3_5, [900], BF16, "cuda", page_dtype)
+    attention = sequences.attention("flashinfer")
+    assert f"no FlashInfer ({reason}" in attention.description
+    sequences.check_prefill(attention, [0], [900])
 
 
 def test_a_graph_follows_lengths_and_gaps_that_change_between_replays():
@@ -121,22 +124,22 @@ def test_flashinfer_keeps_a_steps_plan_while_the_gpu_is_behind():
 
 def test_pages_past_4_gib():
     first_page = (4 << 30) // (2 * 4 * 64 * 256 * 2) + 1
-    sequences = Sequences(QWEN3_5, [2100], BF16, "cuda", first_page=first_page, max_tokens=1100)
-    sequences.poison(0, 2099, 2100)
-    sequences.present[0][2099] = True
-    k, v = sequences.tokens[0][2099:].unbind(1)
+    sequences = Sequences(QWEN3_5, [10300], BF16, "cuda", first_page=first_page, max_tokens=2200)
+    sequences.poison(0, 10299, 10300)
+    sequences.present[0][10299] = True
+    k, v = sequences.tokens[0][10299:].unbind(1)
     no_turn = torch.tensor([[[1.0] * 8, [0.0] * 8]], device="cuda")
-    sequences.prefill(sequences.attention("triton"), [2099], [1]).write(1, None, k, v, no_turn)
+    sequences.prefill(sequences.attention("triton"), [10299], [1]).write(1, None, k, v, no_turn)
     for backend in ("triton", "flashinfer", "auto"):
-        sequences.check_prefill(sequences.attention(backend), [1000], [1100])
-    sequences.check_decode(sequences.attention("triton"), [2099], 1)
+        sequences.check_prefill(sequences.attention(backend), [8100], [2200])
+    sequences.check_decode(sequences.attention("triton"), [10299], 1)
     del sequences, k, v
     torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(
     ("shape", "count", "start", "length"),
-    [(AttentionShape(32, 2, 256, 1 / 16), 512, 2044, 4), (QWEN3_5, 1, 12288, 1024)],
+    [(AttentionShape(32, 2, 256, 1 / 16), 512, 2044, 4), (QWEN3_5, 1, 38912, 2048)],
 )
 def test_the_largest_steps_stay_within_the_computed_scratch(shape, count, start, length):
     sequences = Sequences(shape, [start + length] * count, BF16, "cuda")

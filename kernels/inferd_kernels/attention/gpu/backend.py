@@ -36,7 +36,9 @@ class GpuAttention:
         self._flashinfer: FlashInferPrefill | None = None
         self._cudnn: CudnnPrefill | None = None
         self._refusals: list[str] = []
-        if backend != "triton":
+        if backend == "auto" and card.capability[0] == 9:
+            self._refusals.append("no FlashInfer (the others are faster on Hopper)")
+        elif backend != "triton":
             try:
                 self._flashinfer = FlashInferPrefill(shape, limits, card, cache, dtype)
             except UnavailableError as error:
@@ -81,7 +83,9 @@ class GpuAttention:
         shape, table, rows, starts = self._shape, self._table, rows.contiguous(), starts.contiguous()
 
         def runs() -> list[_Run]:
-            tiles = tiling.decode_tiling(shape, self._dtype, self._card, query_len)
+            tiles = tiling.decode_tiling(
+                shape, self._dtype, self._layers[0].dtype == torch.uint8, self._card, query_len
+            )
             wave = tiles.wave(shape, self._card)
             work = decode_work(shape, self._limits, tiles, wave, table, rows, starts, query_len, first_key)
             return [TritonRun(shape, self._card, table, work).attend]

@@ -7,11 +7,13 @@ import torch
 from inferd_kernels.attention.interface import AttentionLimits, AttentionShape
 
 # Both are in falling order, and end in the grain.
-BLOCK_QUERIES = (8192, 4096, 2048, 1024)
-SEGMENT_KEYS = (8192, 1024)
-GRAIN = 1024
+BLOCK_QUERIES = (8192, 4096, 2048)
+SEGMENT_KEYS = (24576, 16384, 8192, 4096, 2048)
+GRAIN = 2048
+# Under this many (query, key) pairs, gathering and merging cost more than cuDNN saves.
+MIN_PAIRS = 16 << 20
 # Partial results that one launch merges.
-MERGE_WAYS = 4
+MERGE_WAYS = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ def block_sizes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dty
     """The numbers of queries that cuDNN may be given; none if it cannot serve the shape."""
     if shape.window or shape.head_dim not in (128, 256) or dtype == torch.float32:
         return []
-    return [size for size in BLOCK_QUERIES if size <= min(limits.max_tokens, limits.max_len)]
+    fitting = [size for size in BLOCK_QUERIES if size <= min(limits.max_tokens, limits.max_len)]
+    return [size for size in fitting if size * (limits.max_len - size // 2) >= MIN_PAIRS]
 
 
 def cut_blocks(spans: list[Span], sizes: list[int]) -> tuple[list[Span], list[Span]]:
@@ -41,7 +44,7 @@ def cut_blocks(spans: list[Span], sizes: list[int]) -> tuple[list[Span], list[Sp
         first = position = -(-span.start // GRAIN) * GRAIN
         end = span.start + span.length
         for size in sizes:
-            while position + size <= end:
+            while position + size <= end and size * (position + size // 2) >= MIN_PAIRS:
                 blocks.append(span.part(position, position + size))
                 position += size
         rest += [span] if position == first else [span.part(span.start, first), span.part(position, end)]
@@ -62,5 +65,5 @@ def cudnn_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: t
     sizes = block_sizes(shape, limits, dtype)
     if not sizes:
         return 0
-    gathered = 2 * shape.kv_heads * max(sizes[0], SEGMENT_KEYS[0]) * shape.head_dim * dtype.itemsize
+    gathered = 2 * shape.kv_heads * min(limits.max_len, SEGMENT_KEYS[0]) * shape.head_dim * dtype.itemsize
     return gathered + MERGE_WAYS * sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)

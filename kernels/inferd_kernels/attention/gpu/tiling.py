@@ -58,14 +58,21 @@ def padded_dim(shape: AttentionShape) -> int:
     return max(16, 1 << (shape.head_dim - 1).bit_length())
 
 
-def decode_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card, query_len: int) -> Tiling:
+def decode_tiling(shape: AttentionShape, dtype: torch.dtype, fp8: bool, card: Card, query_len: int) -> Tiling:
+    """Tuned on an H100. The stages fill shared memory so that exactly `resident` programs fit: where more do, a
+    wave crowds onto some multiprocessors and leaves others idle."""
     dim = padded_dim(shape)
     if dtype == torch.float32:
         return _float32_tiling(dim)
-    rows = min(max(16, 1 << (query_len * shape.group - 1).bit_length()), 64 if dim <= 256 else 32)
+    rows = 16 if query_len * shape.group <= 16 else 32
     if not card.roomy:
-        return Tiling(min(rows, 32), min(64, 8192 // dim), dim, 4, 3, 1)
-    return Tiling(rows, min(64, 8192 // dim), dim, 4, 3, 2)
+        return Tiling(rows, min(64, 8192 // dim), dim, 4, 3, 1)
+    keys = min(64, 16384 // dim)
+    if fp8:
+        return Tiling(rows, keys, dim, 4, 3, 2)
+    if rows > 16 and dim <= 256:
+        rows = 64  # The fewest that Hopper's faster matrix instruction takes.
+    return Tiling(rows, keys, dim, 4, 3, 1) if dim > 128 else Tiling(rows, keys, dim, 4, 4 if rows == 16 else 3, 2)
 
 
 def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card) -> Tiling:
@@ -74,9 +81,7 @@ def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card) -> Til
         return _float32_tiling(dim)
     if not card.roomy:
         return Tiling(64 if dim <= 256 else 32, min(64, 8192 // dim), min(dim, 256), 4, 2, 1)
-    if dim <= 256:
-        return Tiling(128, 64, dim, 8, 2 if dim == 256 else 3, 1)
-    return Tiling(128, 32, 256, 8, 2, 1)
+    return Tiling(64, 64, dim, 4, 3, 2) if dim <= 128 else Tiling(128, 16384 // dim, 256, 8, 2, 1)
 
 
 def _float32_tiling(dim: int) -> Tiling:
@@ -88,7 +93,8 @@ def triton_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: 
     """The partial results of split keys and a step's lists of work, on whichever card needs most."""
     partials = 0
     for card in (Card(), Card(capability=(8, 6))):
-        for tiling in (decode_tiling(shape, dtype, card, limits.max_query), prefill_tiling(shape, dtype, card)):
+        decodes = [decode_tiling(shape, dtype, fp8, card, limits.max_query) for fp8 in (False, True)]
+        for tiling in (*decodes, prefill_tiling(shape, dtype, card)):
             slots = MAX_WAVES * tiling.wave(shape, card)
             partials = max(partials, slots * shape.kv_heads * tiling.rows * (shape.head_dim + 1) * 4)
     tokens = max(limits.max_tokens, limits.max_seqs * limits.max_query)

@@ -45,7 +45,7 @@ def upload(numbers: np.ndarray, device: torch.device) -> Tensor:
 
 
 def prefill_work(
-    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, min_pages: int = 8
+    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, min_pages: int = 4
 ) -> Work:
     """No tile is split into pieces under `min_pages`, since writing and merging their results would cost more."""
     tiles = []
