@@ -30,10 +30,11 @@ from kvd.client import KEY_BYTES, Client, chain_keys, root_key
 from kvd.client.groups import Layout
 from kvd.client.loads import WINDOWS_IN_FLIGHT
 from kvd.tiers.allocator import reuse_large_buffers
+from shm.checksum import object_checksums
 from shm.headers import PAGE_BYTES
 from tests.support.tier_driver import bfloat16_bytes
 from tests.support.valkey_servers import Server
-from tests.support.wire import DaemonProcess, SocketSpeaker
+from tests.support.wire import DaemonProcess, SocketSpeaker, chain, object_key
 
 MODEL = "Qwen3.5-27B"
 PIECE_BYTES = 4 << 20
@@ -73,6 +74,26 @@ class Workload:
         self._admin.ask(protocol.Flush(), protocol.Ok)
         if stored != len(items):
             raise click.ClickException(f"only {stored} of {len(items)} objects were stored")
+        return time.perf_counter() - start_s
+
+    def write_behind(self) -> float:
+        """From kvd's RAM, verified, until durable. The objects are whatever the pool holds, committed all at once."""
+        self._admin.ask(protocol.Evict(), protocol.Evicted)
+        speaker, commits = self._speaker, []
+        keys = chain("behind", self._tokens // BLOCK_TOKENS)
+        for index, spec in enumerate(speaker.groups):
+            request, reserved = speaker.reserve(keys, [block for block, _ in self._slots[spec.name]], index)
+            sums = b""
+            for block, generation, extents in reserved:
+                pieces = [self.pool[offset : offset + size] for _, offset, size in extents]
+                key = object_key("bench", spec, keys[block])
+                sums += object_checksums(key, generation, spec.parts, pieces).tobytes()
+            commits.append(protocol.Commit(request, 0, sums))
+        start_s = time.perf_counter()
+        stored = sum(speaker.ask(commit).visible for commit in commits)
+        self._admin.ask(protocol.Flush(), protocol.Ok)
+        if stored != sum(map(len, self._slots.values())):
+            raise click.ClickException(f"only {stored} objects were committed")
         return time.perf_counter() - start_s
 
     def promote(self) -> float:
@@ -189,11 +210,12 @@ def disk(folder: Path, tokens: int, rounds: int, compression: str) -> None:
         steps = {
             write: lambda: _timed(lambda: plain(os.pwritev)),
             read: lambda: _timed(lambda: plain(os.preadv)),
-            "store and flush": workload.write,
+            "RAM to disk": workload.write_behind,
+            "engine to disk (CPU copy)": workload.write,
             "disk to RAM": workload.promote,
             "disk to engine (CPU copy)": workload.load,
         }
-        ceilings = {"store and flush": [write], "disk to RAM": [read], "disk to engine (CPU copy)": [read]}
+        ceilings = {name: [read if name.startswith("disk") else write] for name in steps.keys() - {read, write}}
         _report(workload.size_bytes, rounds, steps, ceilings)
 
 
