@@ -24,6 +24,11 @@ class GroupInfo(msgspec.Struct, frozen=True, array_like=True):
     hybrid: bool  # the model has state or window groups, without which its blocks cannot be resumed from
 
     @property
+    def resumes(self) -> bool:
+        """Whether its objects are resume points, which only some positions have."""
+        return self.kind in ("state", "window")
+
+    @property
     def pages(self) -> int:
         return -(-self.object_bytes // PAGE_BYTES)
 

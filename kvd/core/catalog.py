@@ -25,9 +25,11 @@ class Catalog:
         self.groups: list[GroupInfo] = []
         self.group_rows = np.zeros(0, np.int64)  # how many rows each group has, hidden ones included
         self.group_pages = np.zeros(0, np.int64)  # the size of one of its objects
+        self.group_resumes = np.zeros(0, bool)
         self._group_ids: dict[bytes, int] = {}
         self.numbers = RowNumbers()
-        self._index = KeyIndex()
+        # Resume points are few and are looked for at every block, so they have a table that fits the processor's cache.
+        self._indexes = KeyIndex(), KeyIndex()
 
         self.key = np.zeros((0, 2), np.uint64)
         self.parent = np.zeros((0, 2), np.uint64)
@@ -44,7 +46,7 @@ class Catalog:
 
     def __len__(self) -> int:
         """The number of visible rows."""
-        return self._index.count
+        return self._indexes[0].count + self._indexes[1].count
 
     def group_id(self, group: GroupInfo) -> int:
         """The group's number here. An unknown group is added, and a known one takes this description."""
@@ -53,6 +55,7 @@ class Catalog:
             self.groups.append(group)
             self.group_rows = np.append(self.group_rows, 0)
             self.group_pages = np.append(self.group_pages, group.pages)
+            self.group_resumes = np.append(self.group_resumes, group.resumes)
         self.groups[number] = group
         return number
 
@@ -64,7 +67,7 @@ class Catalog:
         del self._group_ids[self.groups[number].tag]
         self._group_ids[group.tag] = number
         self.groups[number] = group
-        self.group_pages[number] = group.pages
+        self.group_pages[number], self.group_resumes[number] = group.pages, group.resumes
 
     def groups_in(self, namespace: str | None) -> np.ndarray:
         """A mask over the groups; None means every namespace."""
@@ -82,9 +85,18 @@ class Catalog:
     def pages(self, rows: np.ndarray) -> np.ndarray:
         return self.group_pages[self.group[rows]]
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        """The visible row under each key, or -1."""
-        return self._index.find(self.key, keys)
+    def find(self, keys: np.ndarray, resumes: bool | None = None) -> np.ndarray:
+        """The visible row under each key, or -1. Saying whether they are resume points halves the work."""
+        if resumes is None:
+            return np.maximum(self.find(keys, False), self.find(keys, True))
+        return self._indexes[resumes].find(self.key, keys)
+
+    def find_in(self, group: int, keys: np.ndarray) -> np.ndarray:
+        """`find`, for one group. A client could choose a key that names an object of another size."""
+        rows = self.find(keys, self.groups[group].resumes)
+        if len(self):
+            rows[self.group.take(rows) != group] = -1
+        return rows
 
     def add(self, count: int, **values: np.ndarray | int) -> np.ndarray:
         """New hidden rows, given `key`, `parent`, `group` and any other columns by name."""
@@ -104,13 +116,18 @@ class Catalog:
 
     def publish(self, rows: np.ndarray) -> np.ndarray:
         """Make hidden rows visible. Returns which became so: the first under a key wins."""
-        won = self._index.insert(self.key, rows)
+        resumes, won = self.group_resumes[self.group[rows]], np.empty(len(rows), bool)
+        for index, members in zip(self._indexes, (~resumes, resumes), strict=True):
+            won[members] = index.insert(self.key, rows[members])
         self.state[rows[won]] = VISIBLE
         return won
 
     def hide(self, rows: np.ndarray) -> None:
         """Free the keys of distinct rows for others."""
-        self._index.remove(self.key, rows[self.state[rows] == VISIBLE])
+        visible = rows[self.state[rows] == VISIBLE]
+        resumes = self.group_resumes[self.group[visible]]
+        for index, members in zip(self._indexes, (~resumes, resumes), strict=True):
+            index.remove(self.key, visible[members])
         self.state[rows] = HIDDEN
 
     def remove(self, rows: np.ndarray) -> None:

@@ -75,7 +75,7 @@ class Eviction:
         catalog = self._catalog
         self.clock += 1
         cohorts = self._model.use(keys, self.clock, resume_point)
-        rows = catalog.find(keys)
+        rows = catalog.find(keys, resume_point)
         held = rows >= 0
         rows = rows[held]
         catalog.cohort[rows] = cohorts[held]
@@ -94,7 +94,7 @@ class Eviction:
             catalog.cohort[points] = model.admit_snapshots(catalog.key[points], needed[resumes], priorities, self.clock)
         self.renew(rows)
         # What a new object needs is worth more than when it was ranked.
-        needs = catalog.find(needed)
+        needs = catalog.find(needed, resumes=False)
         needs = needs[needs >= 0]
         for scope, (ranked, ranked_at) in list(self._ranked.items()):
             if len(older := needs[catalog.used_at[needs] <= ranked_at]) and np.isin(older, ranked).any():
@@ -161,7 +161,7 @@ class Eviction:
         """
         catalog, groups = self._catalog, self._catalog.groups
         group = catalog.group[rows].astype(np.intp)
-        resumes = np.array([info.kind in ("state", "window") for info in groups], bool)[group]
+        resumes = catalog.group_resumes[group]
         leads = np.array([info.lead == info.tag for info in groups], bool)[group]
         needed = catalog.parent.take(rows, axis=0)
         if len(others := np.flatnonzero(~leads)):
@@ -185,7 +185,7 @@ class Eviction:
         resumes, leads, needed = self._links(rows)
         position = np.full(catalog.numbers.end + 1, _MISSING, np.int32)
         position[rows] = np.arange(len(rows))
-        needs = position.take(catalog.find(needed))
+        needs = position.take(catalog.find(needed, resumes=False))
         del needed, position  # these are large
         blocks = catalog.block[rows]
         needs[leads & (resumes | (blocks == 0))] = _NOTHING

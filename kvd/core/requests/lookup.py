@@ -60,8 +60,13 @@ class Survey:
         self.keys.reshape(len(groups), chain.size)[...] ^= chain.ravel()
         self.below = np.zeros(self.held.shape, np.uint8)  # the nearest tier below RAM that has the object
 
+    def _keys_of(self, group: int) -> np.ndarray:
+        return self.keys[group * self.blocks : (group + 1) * self.blocks]
+
     def match(self, catalog: Catalog) -> None:
-        self.rows = catalog.find(self.keys).reshape(self.held.shape)
+        self.rows = np.empty(self.held.shape, np.int64)
+        for index, group in enumerate(self.groups):
+            self.rows[index] = catalog.find_in(group.id, self._keys_of(index))
         self.tiers, self._useful = np.empty(self.held.shape, np.uint8), np.empty(self.held.shape, bool)
         reaches, resumable = np.array([group.reach for group in self.groups], np.int32), np.empty(self.blocks, bool)
         self.fork = _match(reaches, self.rows, self.below, self.held, self.tiers, resumable, self._useful)
@@ -74,7 +79,7 @@ class Survey:
             return np.flatnonzero(self.tiers == NOWHERE)
         wanted = (self.tiers == NOWHERE) & ~self.held & (self.longest < self.blocks)
         for group, row in zip(self.groups, wanted, strict=True):
-            if group.resumes:
+            if group.info.resumes:
                 row[: max(self.longest + 1 - group.reach, 0)] = False
         return np.flatnonzero(wanted)
 
@@ -95,8 +100,8 @@ class Survey:
         Those are all its blocks, but only one resume point: the last that it has, or would have had without eviction.
         """
         for index, group in enumerate(self.groups):
-            keys = self.keys[index * self.blocks : (index + 1) * self.blocks]
-            if not group.resumes:
+            keys = self._keys_of(index)
+            if not group.info.resumes:
                 yield keys, False
                 continue
             remembered = np.flatnonzero(eviction.remembers(keys[self.longest :]))
@@ -110,7 +115,7 @@ class Survey:
         sources = self.tiers[index, : self.longest] * ~self.held[index, : self.longest]
         for name, count in zip(_SOURCES, np.bincount(sources, minlength=len(_SOURCES)).tolist(), strict=True):
             counters[f"hit_blocks_{name}"] += count
-        missed = self.keys[index * self.blocks + self.fork : (index + 1) * self.blocks]
+        missed = self._keys_of(index)[self.fork :]
         seen = int(np.count_nonzero(eviction.remembers(missed))) if len(missed) else 0
         counters["miss_blocks_no_snapshot"] += self.fork - self.longest
         counters["miss_blocks_evicted"] += seen

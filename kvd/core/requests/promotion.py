@@ -32,7 +32,7 @@ class Window:
 
 @dataclass
 class _Promotion:
-    key: bytes
+    name: tuple[int, bytes]  # group and key
     row: int  # held until the tier gives the pages back
     level: int = 0
     waiters: list[tuple[Window, int]] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Promotions:
     ) -> None:
         self._store, self._levels, self._memory, self._tickets = store, levels, memory, tickets
         self.windows: list[Window] = []
-        self._by_key: dict[bytes, _Promotion] = {}
+        self._by_name: dict[tuple[int, bytes], _Promotion] = {}
         self._by_ticket: dict[int, _Promotion] = {}
 
     def open(self, call: Call, session: Session, group: SessionGroup, keys: np.ndarray) -> None:
@@ -65,27 +65,28 @@ class Promotions:
 
     def _place(self, window: Window, spare: np.ndarray | None) -> None:
         store, group, arena = self._store, window.group, window.session.arena
-        rows = store.catalog.find(window.keys[window.unplaced])
+        rows = store.catalog.find_in(group.id, window.keys[window.unplaced])
         window.rows[window.unplaced] = rows
         store.hold(rows[rows >= 0])
-        missing = {index: window.keys[index].tobytes() for index in window.unplaced[rows < 0].tolist() if self._levels}
-        new = [key for key in dict.fromkeys(missing.values()) if key not in self._by_key]
+        below = window.unplaced[rows < 0].tolist() if self._levels else []
+        missing = {index: (group.id, window.keys[index].tobytes()) for index in below}
+        new = [name for name in dict.fromkeys(missing.values()) if name not in self._by_name]
         if count := store.make_room(group.info, len(new), arena, spare):
-            rows = store.allocate(group.id, count, arena, key=as_keys(b"".join(new[:count])))
-            for key, row in zip(new, rows.tolist(), strict=False):
-                self._by_key[key] = _Promotion(key, row)
-                self._read(self._by_key[key])
-        for index, key in missing.items():
-            if key in self._by_key:
-                self._by_key[key].waiters.append((window, index))
+            rows = store.allocate(group.id, count, arena, key=as_keys(b"".join(key for _, key in new[:count])))
+            for name, row in zip(new, rows.tolist(), strict=False):
+                self._by_name[name] = _Promotion(name, row)
+                self._read(self._by_name[name])
+        for index, name in missing.items():
+            if name in self._by_name:
+                self._by_name[name].waiters.append((window, index))
                 window.reading += 1
-        window.unplaced = np.array([index for index, key in missing.items() if key not in self._by_key], np.int64)
+        window.unplaced = np.array([index for index, name in missing.items() if name not in self._by_name], np.int64)
 
     def _read(self, promotion: _Promotion) -> None:
         ticket = next(self._tickets)
         self._by_ticket[ticket] = promotion
         header, pages = self._store.view(promotion.row, self._memory)
-        self._levels[promotion.level].tier.read(ticket, header.group, promotion.key, pages)
+        self._levels[promotion.level].tier.read(ticket, header.group, header.key, pages)
 
     def stalled(self, ticket: int) -> None:
         self._answer(self._by_ticket[ticket], -1)
@@ -94,8 +95,9 @@ class Promotions:
         store, catalog = self._store, self._store.catalog
         promotion, header = self._by_ticket.pop(event.ticket), event.header
         rows = np.array([promotion.row])
-        group = catalog.groups[catalog.group[promotion.row]]
-        expected = promotion.key, group.tag, 8 * group.parts, ALGORITHM
+        number, key = promotion.name
+        group = catalog.groups[number]
+        expected = key, group.tag, 8 * group.parts, ALGORITHM
         if header is not None and (header.key, header.group.tag, len(header.checksums), header.algorithm) == expected:
             catalog.parent[rows], catalog.generation[rows] = as_keys(header.parent), header.generation
             catalog.block[rows], catalog.priority[rows] = header.block, header.priority
@@ -107,12 +109,12 @@ class Promotions:
             promotion.level += 1
             self._read(promotion)
             return
-        self._answer(promotion, int(catalog.find(as_keys(promotion.key))[0]))
+        self._answer(promotion, int(catalog.find_in(number, as_keys(key))[0]))
         store.release(rows)
 
     def _answer(self, promotion: _Promotion, row: int) -> None:
-        if self._by_key.get(promotion.key) is promotion:
-            del self._by_key[promotion.key]
+        if self._by_name.get(promotion.name) is promotion:
+            del self._by_name[promotion.name]
         for window, index in promotion.waiters:
             window.reading -= 1
             if row >= 0 and not window.answered:

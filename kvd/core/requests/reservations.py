@@ -10,12 +10,13 @@ from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Session, SessionGroup, block_keys, column, refusal
 from kvd.protocol import KEY_BYTES, Commit, Reserve, Reserved
 
+_Name = tuple[int, int, bytes]  # team, group and key
 STRAGGLER_S = 30.0  # how long a partly committed object waits for its other ranks
 
 
 @dataclass(eq=False, slots=True)
 class _Draft:
-    name: tuple[int, bytes]  # team and key
+    name: _Name
     row: int  # held once, for as long as the draft lasts
     writers: int = 0
     parts: int = 0  # a bit for each part that is in
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
 class Reservations:
     store: RamStore
     random: np.random.Generator
-    _drafts: dict[tuple[int, bytes], _Draft] = field(default_factory=dict)
+    _drafts: dict[_Name, _Draft] = field(default_factory=dict)
     _waiting: dict[_Draft, float] = field(default_factory=dict)  # those without a writer, and since when
 
     def __len__(self) -> int:
@@ -59,11 +60,11 @@ class Reservations:
     ) -> Reserved | None:
         """If `patient`, gives None rather than evict spared objects, or evict from a pool that still grows."""
         store, group, team = self.store, batch.group, session.hello.team
-        present = store.catalog.find(batch.keys)
+        present = store.catalog.find_in(group.id, batch.keys)
         data = batch.keys.tobytes()
-        wanted: dict[tuple[int, bytes], int] = {}
+        wanted: dict[_Name, int] = {}
         for index in np.flatnonzero(present < 0).tolist():
-            name = team, data[index * KEY_BYTES : (index + 1) * KEY_BYTES]
+            name = team, group.id, data[index * KEY_BYTES : (index + 1) * KEY_BYTES]
             if name not in self._drafts or session.client not in self._drafts[name].committers:
                 wanted.setdefault(name, index)
         new = [name for name in wanted if name not in self._drafts]

@@ -45,10 +45,6 @@ class SessionGroup(NamedTuple):
         """How many of the objects before a position are needed to resume there."""
         return {"paged": WHOLE_PREFIX, "window": self.spec.window_blocks, "state": 1, "optional": 0}[self.spec.kind]
 
-    @property
-    def resumes(self) -> bool:
-        return self.spec.kind in ("state", "window")
-
 
 def describe_groups(hello: Hello) -> list[GroupInfo]:
     specs = hello.groups

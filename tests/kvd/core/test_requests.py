@@ -9,7 +9,7 @@ from kvd.core.ram import namespaces
 from kvd.core.requests.reservations import STRAGGLER_S
 from kvd.protocol import Envelope, GroupSpec
 from tests.support.core_rig import Rig
-from tests.support.wire import KV, STATE, chain, reserve_request, unpack
+from tests.support.wire import KV, STATE, chain, object_key, reserve_request, unpack
 
 WINDOW = GroupSpec("window", "window", 4096, window_blocks=3)
 DRAFTS = GroupSpec("drafts", "optional", 512)
@@ -127,6 +127,16 @@ def test_a_bad_object_is_dropped_by_its_generation_and_can_be_stored_again():
     assert client.positions(keys) == [] and client.put(keys) == 1
     client.ask(report)
     assert client.get(keys) == [0]
+
+
+def test_a_key_that_names_another_groups_object_is_a_miss():
+    rig, other = Rig(), GroupSpec("other", "paged", 4096, parts=64)
+    client, keys = rig.client([KV, other], team=7), chain("chat", 1)
+    aliases = [object_key("space", other, object_key("space", KV, keys[0]))]
+    request, reserved = client.reserve(keys)
+    assert client.reserve(aliases, group=1)[1][0][2] != reserved[0][2]
+    client.ask(protocol.Commit(request, 0, client.write(keys, reserved)))
+    assert client.present(aliases, 1) == client.get(aliases, 1) == [] and client.get(keys) == [0]
 
 
 def test_a_repeated_request_gets_its_reply_again_and_never_acts_twice():
