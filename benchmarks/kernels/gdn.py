@@ -1,14 +1,19 @@
 """Gated DeltaNet at Qwen3.5-27B's shape: prefill beside FLA, if installed, and decode beside a copy of its bytes.
 
-python benchmarks/kernels/gdn.py
+python benchmarks/kernels/gdn.py [--autotune]
+
+FLA tunes itself for minutes, so without --autotune it chooses only among its settings with 4 warps and 3 stages.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.autotuner import Autotuner
 from triton.testing import do_bench, do_bench_cudagraph
 
 from inferd_kernels.gdn import GatedDeltaNet, GdnSequence, GdnShape, GdnWeights
@@ -23,7 +28,8 @@ def random(*size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def graph_us(work: Callable[[], object]) -> float:
-    return 1000 * do_bench_cudagraph(work, rep=3, return_mode="median")
+    torch.cuda.synchronize()  # the work runs on another stream
+    return 1000 * do_bench_cudagraph(work, rep=10, return_mode="median")
 
 
 def eager_us(work: Callable[[], object]) -> float:
@@ -69,8 +75,18 @@ class Layers:
         return [graph_us(work) for work in (convolve, rule, partial(step.forward, 0, qkv, z, b, a, weights))]
 
 
+def narrow_autotuning() -> None:
+    prune = Autotuner.prune_configs
+
+    def narrowed(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
+        configs = prune(tuner, arguments)
+        return [c for c in configs if (c.num_warps, c.num_stages) == (4, 3)] or configs[-1:]
+
+    Autotuner.prune_configs = narrowed
+
+
 def fla_us(tokens: int) -> float:
-    """FLA's delta rule alone, given unit keys and finished gates. It tunes itself for minutes on first use."""
+    """FLA's delta rule alone, given unit keys and finished gates."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     q, k = torch.nn.functional.normalize(random(2, 1, tokens, SHAPE.key_heads, SHAPE.key_dim), dim=-1)
@@ -95,10 +111,17 @@ def main() -> None:
         model, floor = Layers(layers, sequences), floor_us * sequences
         plain, drafted = model.decode_us(1), model.decode_us(4)
         print(f"{sequences:9} {floor:8.1f} {plain:8.1f} {floor / plain:9.0%} {drafted:18.1f}", flush=True)
-    print("   tokens     conv     rule    layer  FLA's rule")
+    print("   tokens     conv     rule    layer")
     for tokens in (64, 1024, 8192):
-        times = " ".join(f"{us:8.1f}" for us in Layers(1, 1).prefill_us(tokens))
-        print(f"{tokens:9} {times} {f'{fla_us(tokens):.1f}' if find_spec('fla') else 'absent':>11}", flush=True)
+        conv, rule, layer = Layers(1, 1).prefill_us(tokens)
+        print(f"{tokens:9} {conv:8.1f} {rule:8.1f} {layer:8.1f}", flush=True)
+    if find_spec("fla") is None:
+        print("pip install fla-core to compare with FLA")
+        return
+    if "--autotune" not in sys.argv:
+        narrow_autotuning()
+    peer = fla_us(tokens)
+    print(f"FLA's rule takes {peer:.1f} for {tokens} tokens: {peer / rule:.2f} times as long")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def sample_us(logits: Tensor, settings: RowSettings) -> float:
         for rows in batches:
             sampler.sample(logits, rows, rows, None, batches, unmasked)
 
-    return 1000 * do_bench_cudagraph(run, rep=1, return_mode="median") / SEEDS
+    torch.cuda.synchronize()  # the work runs on another stream
+    return 1000 * do_bench_cudagraph(run, rep=3, return_mode="median") / SEEDS
 
 
 def main() -> None:

@@ -108,6 +108,36 @@ def test_a_restored_prefill_is_bit_identical_to_a_cold_one(kind):
         assert torch.equal(pool[-1, [1, 2]], pool[-1, [4, 3]])
 
 
+@pytest.mark.parametrize("kind", [INTERPRETED, *GPU])
+def test_a_padded_prefill_replays_with_the_bits_of_an_ordinary_one(kind):
+    layer = Layer(kind, 200)
+    step, projection = layer.gdn.padded_prefill(128), layer.text[:128].clone()
+    out = layer.forward(step, projection)
+    assert not out.any()
+    layer.check_slots({})
+    if layer.device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = layer.forward(step, projection)
+    cases = [(64, 5, [])] if kind == "interpreted" else [(63, 128, [64, 128]), (64, 128, [128, 192]), (64, 5, [])]
+    for start, length, edges in cases:
+        layer.put(1, start)
+        (expected,) = layer.prefill(GdnSequence(start, length, 1, 2, dict(zip(edges, (3, 4), strict=False))))
+        step.assign(GdnSequence(start, length, 1, 5, dict(zip(edges, (6, 7), strict=False))))
+        projection[:length] = layer.text[start : start + length]
+        projection[length:, : layer.shape.channels] = torch.nan
+        if layer.device == "cuda":
+            graph.replay()
+        else:
+            out = layer.forward(step, projection)
+        assert torch.equal(out[:length], expected)
+        assert not out[length:].any()
+        for pool in (layer.conv, layer.recurrent):
+            torch.testing.assert_close(pool[:, 5:8], pool[:, 2:5], rtol=0, atol=0, equal_nan=True)
+    with pytest.raises(ValueError, match="does not fit"):
+        step.assign(GdnSequence(0, 129, 0, 1))
+
+
 @pytest.mark.parametrize("kind", FAST)
 def test_a_repeated_token_is_solved_stably(kind):
     """Identical keys written at full strength are the worst case for a chunk's triangular system."""

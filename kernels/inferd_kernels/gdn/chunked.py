@@ -3,7 +3,7 @@
 docs/kernels/gdn.md derives the formulas. Scratch is laid out by token, so its size does not depend on the batch's mix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from inferd_kernels.fused import gated_rms_norm
 from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history, store_history, unit_rows
 from inferd_kernels.gdn.interface import CHUNK_TOKENS, GdnSequence, GdnShape, GdnStep, GdnWeights
 
-TUNE = {"conv_warps": 4, "conv_tokens": 32, "solve_warps": 4, "scan_warps": 4, "stages": 3, "tile_values": 64}
+CONV_TOKENS = 32
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _conv_kernel(
     qkv: tl.tensor, stride: int, taps: tl.tensor, conv: tl.tensor, mixed: tl.tensor, sequences: tl.tensor,
     chunks: tl.tensor, saves: tl.tensor, shape: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One head of q, k or v over 64 tokens.
+    """One head of q, k or v over a tile of tokens.
 
     Tiles count from the sequence's start, so only the first reads the conv state, and may therefore overwrite it.
     """
@@ -113,13 +113,14 @@ def _solve_kernel(
     mixed += (first_row + first) * shape.channels
     q, k = _load_key_head(mixed, count, head, shape), _load_key_head(mixed + shape.key_channels, count, head, shape)
     beta, log_decay = load_gates(b, b_stride, a, a_stride, a_log, dt_bias, head, rows, live)
-    total = tl.cumsum(log_decay, 0)
+    # In a head that forgets fast the sums grow large, and their differences would fall short of float32's precision.
+    total = tl.cumsum(log_decay.to(tl.float64) if k.dtype == tl.float32 else log_decay, 0)
     decays += (head * total_tokens + rows) * 2
-    tl.store(decays, tl.exp(total), live)
-    tl.store(decays + 1, tl.exp(tl.min(total, 0) - total), live)
+    tl.store(decays, tl.exp(total.to(tl.float32)), live)
+    tl.store(decays + 1, tl.exp((tl.min(total, 0) - total).to(tl.float32)), live)
 
     later, earlier = tokens[:, None], tokens[None, :]
-    between = tl.where(later >= earlier, tl.exp(tl.minimum(total[:, None] - total[None, :], 0.0)), 0.0)
+    between = tl.where(later >= earlier, tl.exp(tl.minimum((total[:, None] - total[None, :]).to(tl.float32), 0.0)), 0.0)
     triangles += (rows[:, None] * shape.value_heads + head) * (2 * CHUNK) + earlier
     tl.store(triangles + CHUNK, tl.dot(q, tl.trans(k), input_precision="ieee") * between, live[:, None])
     lower = tl.where(later > earlier, tl.dot(k, tl.trans(k), input_precision="ieee") * between * beta[:, None], 0.0)
@@ -185,24 +186,35 @@ def _scan_kernel(
         tl.store(recurrent + tl.load(saves + 2 * save + 1).to(tl.int64) * slot_size + cells, state, in_state)
 
 
-def _upload(records: Sequence[tuple[int, ...]], device: torch.device) -> Tensor:
-    return torch.tensor(records, dtype=torch.int32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+def _staged(values: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def _tables(sequences: Sequence[GdnSequence]) -> tuple[list[int], list[int], list[int]]:
+    """Flat tables: six numbers for a sequence, (sequence, index in it) for a chunk, (tokens, slot) for a save."""
+    records: list[int] = []
+    chunks: list[int] = []
+    saves: list[int] = []
+    first_row = 0
+    for index, sequence in enumerate(sequences):
+        offset, first_save = sequence.start % CHUNK_TOKENS, len(saves) // 2
+        for save in sequence.saves:
+            saves += save
+        for chunk in range(triton.cdiv(offset + sequence.length, CHUNK_TOKENS)):
+            chunks += (index, chunk)
+        records += (first_row, sequence.length, offset, sequence.source, first_save, len(saves) // 2)
+        first_row += sequence.length
+    return records, chunks, saves
 
 
 class ChunkedPrefill(GdnStep):
     def __init__(self, shape: GdnShape, conv: Tensor, recurrent: Tensor, sequences: Sequence[GdnSequence]) -> None:
         self._shape, self._conv, self._recurrent = shape, conv, recurrent
-        records = []
-        chunks: list[tuple[int, int]] = []  # (sequence, index in it)
-        saves: list[tuple[int, int]] = []
-        first_row = 0
-        for index, sequence in enumerate(sequences):
-            offset, first_save = sequence.start % CHUNK_TOKENS, len(saves)
-            saves += sequence.saves
-            chunks += [(index, chunk) for chunk in range(triton.cdiv(offset + sequence.length, CHUNK_TOKENS))]
-            records.append((first_row, sequence.length, offset, sequence.source, first_save, len(saves)))
-            first_row += sequence.length
-        self._sequences, self._chunks, self._saves = (_upload(x, conv.device) for x in (records, chunks, saves))
+        tables = (_staged(table, conv.device).to(conv.device, non_blocking=True) for table in _tables(sequences))
+        self._sequences, self._chunks, self._saves = tables
+        self._sequence_count, self._chunk_count = len(sequences), len(self._chunks) // 2
+        # A third chunk in flight takes Hopper's shared memory.
+        self._stages = 2 if conv.is_cuda and torch.cuda.get_device_capability(conv.device)[0] != 9 else 3
 
     def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
         heads = (len(z), self._shape.value_heads, self._shape.value_dim)
@@ -210,12 +222,17 @@ class ChunkedPrefill(GdnStep):
         return gated_rms_norm(out.view(heads), z.view(heads), weights.norm, weights.eps)
 
     def convolve(self, layer: int, qkv: Tensor, weights: GdnWeights) -> Tensor:
-        """Unit q, unit k and v, [T, channels]. Writes the conv states."""
-        shape, mixed = self._shape, qkv.new_empty(qkv.shape, dtype=qkv.dtype if qkv.dtype == torch.float32 else torch.float16)
-        tile = TUNE["conv_tokens"]
-        _conv_kernel[(len(self._chunks) * (2 * shape.key_heads + shape.value_heads), CHUNK_TOKENS // tile)](
+        """Unit q, unit k and v, [T, channels]. Writes the conv states.
+
+        Not in bfloat16: when a token repeats, the roundings of a chunk's triangle add up rather than cancel.
+        """
+        shape, mixed = (
+            self._shape,
+            qkv.new_empty(qkv.shape, dtype=qkv.dtype if qkv.dtype == torch.float32 else torch.float16),
+        )
+        _conv_kernel[(self._chunk_count * (2 * shape.key_heads + shape.value_heads), CHUNK_TOKENS // CONV_TOKENS)](
             qkv, qkv.stride(0), weights.conv, self._conv[layer], mixed, self._sequences, self._chunks, self._saves,
-            shape, tile, num_warps=TUNE["conv_warps"],
+            shape, CONV_TOKENS,
         )  # fmt: skip
         return mixed
 
@@ -224,16 +241,44 @@ class ChunkedPrefill(GdnStep):
         shape, tokens = self._shape, len(mixed)
         triangles = mixed.new_empty(tokens, shape.value_heads, 2, CHUNK_TOKENS)
         decays = mixed.new_empty(shape.value_heads, tokens, 2, dtype=torch.float32)
-        out = self._conv.new_empty(tokens, shape.value_channels)
+        out = self._new_output(tokens)
         # float32 products run without tensor cores, and need more threads and smaller tiles to fit.
         exact = mixed.dtype == torch.float32
-        _solve_kernel[(len(self._chunks) * shape.value_heads,)](
+        warps, tile_values, stages = (16, 16, 1) if exact else (4, min(64, shape.tile_dim), self._stages)
+        _solve_kernel[(self._chunk_count * shape.value_heads,)](
             mixed, b, b.stride(0), a, a.stride(0), weights.a_log, weights.dt_bias, triangles, decays, tokens,
-            self._sequences, self._chunks, shape, num_warps=16 if exact else TUNE["solve_warps"],
+            self._sequences, self._chunks, shape, num_warps=warps,
         )  # fmt: skip
-        tile_values = 16 if exact else min(TUNE["tile_values"], shape.tile_dim)
-        _scan_kernel[(triton.cdiv(shape.value_dim, tile_values), shape.value_heads, len(self._sequences))](
+        _scan_kernel[(triton.cdiv(shape.value_dim, tile_values), shape.value_heads, self._sequence_count)](
             mixed, triangles, decays, tokens, self._recurrent[layer], out, self._sequences, self._saves,
-            shape, tile_values, 1 if exact else TUNE["stages"], num_warps=16 if exact else TUNE["scan_warps"],
+            shape, tile_values, stages, num_warps=warps,
         )  # fmt: skip
         return out
+
+    def _new_output(self, tokens: int) -> Tensor:
+        return self._conv.new_empty(tokens, self._shape.value_channels)
+
+
+class PaddedPrefill(ChunkedPrefill):
+    """One sequence in a fixed number of rows, so that a CUDA graph can replay it. Rows past its end give zeros."""
+
+    def __init__(
+        self, shape: GdnShape, conv: Tensor, recurrent: Tensor, tokens: int, check: Callable[[list[GdnSequence]], None]
+    ) -> None:
+        # The tables are sized for the most chunks and snapshots that the rows can hold, then emptied.
+        snapshots = dict.fromkeys(range(CHUNK_TOKENS, CHUNK_TOKENS + tokens, CHUNK_TOKENS), 0)
+        super().__init__(shape, conv, recurrent, [GdnSequence(CHUNK_TOKENS - 1, tokens, 0, 0, snapshots)])
+        self._sequences.zero_()
+        self._tokens, self._check = tokens, check
+
+    def assign(self, sequence: GdnSequence) -> None:
+        """Make this the sequence of later passes. Ordered on the current stream."""
+        if sequence.length > self._tokens:
+            raise ValueError(f"{sequence} does not fit in {self._tokens} rows")
+        self._check([sequence])
+        record, _, saves = _tables([sequence])
+        for table, values in ((self._sequences, record), (self._saves, saves)):
+            table[: len(values)].copy_(_staged(values, table.device), non_blocking=True)
+
+    def _new_output(self, tokens: int) -> Tensor:
+        return super()._new_output(tokens).zero_()

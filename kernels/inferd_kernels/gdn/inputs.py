@@ -44,21 +44,27 @@ def store_history(
 
 
 @triton.jit
+def pick_row(tile: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, tile.shape[0])[:, None] == index, tile, 0.0), 0)
+
+
+@triton.jit
 def convolve(
     qkv: tl.tensor, stride: int, history: tl.tensor, has_history: tl.tensor, taps: tl.tensor, tokens: tl.tensor,
     token_mask: tl.tensor, channels: tl.tensor, channel_mask: tl.tensor, shape: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """SiLU of the causal convolution, [tokens, channels] in float32; zero where masked."""
     tap = tl.arange(0, shape.tile_taps)[:, None]
-    size: tl.constexpr = shape.tile_taps * tokens.shape[0]
-    earlier = (tokens[None, :] + tap - (shape.conv_width - 1)).reshape(size)
-    present = (token_mask[None, :] & (tap < shape.conv_width)).reshape(size)
-    inputs = load_window(qkv, stride, history, has_history, earlier, present, channels, channel_mask, shape)
-    inputs = inputs.reshape(shape.tile_taps, tokens.shape[0], channels.shape[0])
-    weights = tl.load(
-        taps + channels[None, :] * shape.conv_width + tap, channel_mask[None, :] & (tap < shape.conv_width), 0.0
-    )
-    total = tl.sum(inputs.to(tl.float32) * weights.to(tl.float32)[:, None, :], 0)
+    in_taps = channel_mask[None, :] & (tap < shape.conv_width)
+    weights = tl.load(taps + channels[None, :] * shape.conv_width + tap, in_taps, 0.0).to(tl.float32)
+    # All loads come first: sharing the weights between threads takes barriers, which no load may cross.
+    windows: tl.tuple = ()
+    for index in tl.static_range(tl.constexpr(shape.conv_width)):
+        earlier = tokens + (index + 1 - shape.conv_width)
+        windows += (load_window(qkv, stride, history, has_history, earlier, token_mask, channels, channel_mask, shape),)
+    total = tl.zeros(windows[0].shape, tl.float32)
+    for index in tl.static_range(tl.constexpr(shape.conv_width)):
+        total += windows[index].to(tl.float32) * pick_row(weights, index)[None, :]
     return total * tl.sigmoid(total)
 
 

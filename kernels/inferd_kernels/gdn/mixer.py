@@ -1,12 +1,16 @@
 """The entry point: checks a step's description and picks the implementation for the pools' device."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from inferd_kernels.gdn.interface import CHUNK_TOKENS, GdnSequence, GdnShape, GdnStep
 from inferd_kernels.gdn.plain import PlainDecode, PlainPrefill
+
+if TYPE_CHECKING:
+    from inferd_kernels.gdn.chunked import PaddedPrefill
 
 
 class GatedDeltaNet:
@@ -60,6 +64,14 @@ class GatedDeltaNet:
         from inferd_kernels.gdn.chunked import ChunkedPrefill
 
         return ChunkedPrefill(self._shape, self._conv, self._recurrent, sequences)
+
+    def padded_prefill(self, tokens: int) -> "PaddedPrefill":
+        """A step of `tokens` rows for a CUDA graph. Make it before the capture; it touches no state until assigned."""
+        if self._decoder is None:
+            raise ValueError("a padded prefill needs pools on a GPU")
+        from inferd_kernels.gdn.chunked import PaddedPrefill
+
+        return PaddedPrefill(self._shape, self._conv, self._recurrent, tokens, self._check)
 
     def decode(self, slots: Tensor, starts: Tensor, query_len: int, snapshot_slots: Tensor) -> GdnStep:
         """A step of query_len tokens for each sequence, the first at starts[b]. It may be captured in a CUDA graph.

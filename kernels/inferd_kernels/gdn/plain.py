@@ -1,4 +1,4 @@
-"""Gated DeltaNet in plain PyTorch, with all arithmetic in float32."""
+"""Gated DeltaNet in plain PyTorch, computed in float32."""
 
 from collections.abc import Sequence
 
@@ -39,9 +39,9 @@ def _in_chunks(x: Tensor, before: int) -> Tensor:
 def _chunked_rule(state: Tensor, inputs: list[Tensor], before: int) -> tuple[Tensor, list[Tensor]]:
     """The outputs [T, Hv, Dv] and the state after each chunk; docs/kernels/gdn.md derives the formulas."""
     q, k, v, beta, log_decay = (_in_chunks(x, before) for x in inputs)
-    total = log_decay.cumsum(-1)
-    between = (total[..., :, None] - total[..., None, :]).clamp_(max=0).exp_().tril_()
-    since_start = total.exp()[..., None]
+    total = log_decay.cumsum(-1, dtype=torch.float64)  # its differences must be good to float32
+    between = (total[..., :, None] - total[..., None, :]).float().clamp_(max=0).exp_().tril_()
+    since_start = total.float().exp()[..., None]
     rights = torch.cat([v, k * since_start], -1) * beta[..., None]
     solved = torch.linalg.solve_triangular(
         k @ k.mT * between * beta[..., None], rights, upper=False, unitriangular=True

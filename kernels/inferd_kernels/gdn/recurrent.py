@@ -7,19 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history, store_history, unit_rows
+from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history, pick_row, store_history, unit_rows
 from inferd_kernels.gdn.interface import GdnShape, GdnStep, GdnWeights
 from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
-TUNE = {"warps": 8, "commit_warps": 8, "commit_keys": 64, "maxnreg": 128, "evict": "", "pdl": True, "prefetch": True, "late": False}
+COMMIT_KEYS = 32
+# Larger batches are bound by bandwidth rather than latency, and lose by prefetching.
+PREFETCH_SEQUENCES = tl.constexpr(4)
 
 
 @triton.jit
 def _head_channels(head: tl.tensor, shape: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A value head's q, k and v channels and a padding part, in one vector; which of them are q or k; which are v.
-
-    Triton would compute anything narrower than the program once in every thread that needs it.
-    """
+    """A value head's q, k and v channels and padding, in one vector; masks of the shared q and k, and of its own v."""
     part, dims = tl.arange(0, 4 * shape.tile_dim) // shape.tile_dim, tl.arange(0, 4 * shape.tile_dim) % shape.tile_dim
     first = tl.where(part < 2, head // shape.group * shape.key_dim, head * shape.value_dim)
     channels = tl.minimum(part, 2) * shape.key_channels + first + dims
@@ -27,29 +26,32 @@ def _head_channels(head: tl.tensor, shape: tl.constexpr) -> tuple[tl.tensor, ...
 
 
 @triton.jit
-def _split_parts(x: tl.tensor) -> tuple[tl.tensor, ...]:
-    """[tokens, the vector of _head_channels] -> unit q, unit k and v, each [tokens, tile_dim]."""
-    parts = x.reshape(x.shape[0] * 4, x.shape[1] // 4)
-    parts = tl.where(tl.arange(0, parts.shape[0])[:, None] % 4 < 2, unit_rows(parts), parts)
-    even, odd = tl.split(parts.reshape(x.shape[0], 2, 2, x.shape[1] // 4).permute(0, 3, 1, 2))
-    q, v = tl.split(even)
-    k, _ = tl.split(odd)
-    return q, k, v
+def _state_dims(shape: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The key and value indices of a head's state, which is held as [4 keys, values / 32, keys / 4, 32 values].
+
+    Triton 3.6 deals the first and last axes to a warp's lanes and the second to the warps. Sums over keys then stay
+    within a warp; those that cross warps go through shared memory and take several times as long.
+    """
+    width: tl.constexpr = min(32, shape.tile_dim)
+    keys = tl.arange(0, 4)[:, None] + tl.arange(0, shape.tile_dim // 4)[None, :] * 4
+    values = tl.arange(0, shape.tile_dim // width)[:, None] * width + tl.arange(0, width)[None, :]
+    return keys[:, None, :, None], values[None, :, None, :]
 
 
 @triton.jit
-def _row(tile: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, tile.shape[0])[:, None] == index, tile, 0.0), 0)
+def _along_keys(x: tl.tensor) -> tl.tensor:
+    return x.reshape(x.shape[0] // 4, 4).trans()[:, None, :, None]
 
 
 @triton.jit
-def _shift(readers, slot, head, history, shifted, channels, own, shared, shape: tl.constexpr):
-    """A key head's conv state is read by several programs. They count themselves off, and the last one writes it."""
-    readers += slot * shape.key_heads + head // shape.group
-    tl.debug_barrier()
-    last_reader = tl.atomic_add(readers, 1, sem="relaxed") == shape.group - 1
-    tl.store(readers, 0, last_reader)
-    store_history(history, shifted, channels, own | (shared & last_reader), shape)
+def _along_values(x: tl.tensor) -> tl.tensor:
+    width: tl.constexpr = min(32, x.shape[0])
+    return x.reshape(x.shape[0] // width, width)[None, :, None, :]
+
+
+@triton.jit
+def _read(state: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(state * key, 2), 0)[None, :, None, :]
 
 
 @triton.jit
@@ -75,18 +77,23 @@ def _warm_cache(
     _prefetch(norm + tl.minimum(tl.arange(0, shape.tile_dim), shape.value_dim - 1))
 
 
-@triton.jit(do_not_specialize=["query_len"], do_not_specialize_on_alignment=["slots", "starts", "snapshot_slots"])
+# Without known alignment, each thread loads one channel of all tokens, so picking a token's row needs no exchange.
+@triton.jit(
+    do_not_specialize=["query_len"],
+    do_not_specialize_on_alignment=[
+        "qkv", "z", "out", "conv", "slots", "starts", "snapshot_slots", "log_inputs", "log_keys",
+    ],
+)  # fmt: skip
 def _decode_kernel(
     qkv: tl.tensor, qkv_stride: int, z: tl.tensor, z_stride: int, b: tl.tensor, b_stride: int, a: tl.tensor,
     a_stride: int, out: tl.tensor, taps: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor, eps: float,
     conv: tl.tensor, recurrent: tl.tensor, slots: tl.tensor, starts: tl.tensor, snapshot_slots: tl.tensor,
     readers: tl.tensor, log_inputs: tl.tensor, log_keys: tl.tensor, log_updates: tl.tensor, log_decays: tl.tensor,
-    query_len: int, shape: tl.constexpr, tile_tokens: tl.constexpr, evict: tl.constexpr, overlap: tl.constexpr,
-    prefetch: tl.constexpr, late: tl.constexpr,
+    query_len: int, shape: tl.constexpr, tile_tokens: tl.constexpr, overlap: tl.constexpr,
 ) -> None:  # fmt: skip
     """One value head of one sequence, from the projections to the gated norm, with the state in registers."""
     head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    if overlap and prefetch:
+    if overlap and tl.num_programs(1) <= PREFETCH_SEQUENCES:
         _warm_cache(taps, a_log, dt_bias, norm, conv, recurrent, slots + sequence, head, shape)
     follow_previous_kernel(overlap)
     tokens, dims = tl.arange(0, tile_tokens), tl.arange(0, shape.tile_dim)
@@ -101,14 +108,13 @@ def _decode_kernel(
         return
 
     recurrent += head * shape.key_dim * shape.value_dim
-    cells = dims[:, None] * shape.value_dim + dims[None, :]
-    in_state = in_key[:, None] & in_value[None, :]
-    slot_size = shape.value_channels * shape.key_dim
-    state = tl.load(recurrent + slot * slot_size + cells, in_state, 0.0, eviction_policy=evict)
+    key_dims, value_dims = _state_dims(shape)
+    cells = key_dims * shape.value_dim + value_dims
+    in_state = (key_dims < shape.key_dim) & (value_dims < shape.value_dim)
+    slot_size, history_size = shape.value_channels * shape.key_dim, (shape.conv_width - 1) * shape.channels
+    state = tl.load(recurrent + slot * slot_size + cells, in_state, 0.0)
     gate = tl.load(z + rows[:, None] * z_stride + columns, in_out, 0.0).to(tl.float32)
-    scale = tl.load(norm + dims, in_value, 0.0).to(tl.float32)
     qkv += sequence * query_len * qkv_stride
-    history_size = (shape.conv_width - 1) * shape.channels
     history = conv + slot * history_size
     channels, shared, own = _head_channels(head, shape)
     leads = head % shape.group == 0
@@ -116,44 +122,54 @@ def _decode_kernel(
         shifted = load_history(qkv, qkv_stride, history, True, 1, channels, shared | own, shape)
         snapshot = tl.load(snapshot_slots + sequence).to(tl.int64)
         at_edge = (tl.load(starts + sequence) + 1) % CHUNK == 0
-    beta, log_decay = load_gates(b, b_stride, a, a_stride, a_log, dt_bias, head, rows, live)
-    decay = tl.exp(log_decay)
-    q, k, v = _split_parts(convolve(qkv, qkv_stride, history, True, taps, tokens, live, channels, shared | own, shape))
-
-    if tile_tokens == 1:
-        if not late:
-            _shift(readers, slot, head, history, shifted, channels, own, shared, shape)
-        state *= decay[:, None]
-        update = beta[:, None] * (v - tl.sum(state * tl.trans(k), 0)[None, :])
-        state = tl.fma(tl.trans(k), update, state)
-        tl.store(recurrent + slot * slot_size + cells, state, in_state, eviction_policy=evict)
-        if at_edge & (snapshot != 0):
-            store_history(conv + snapshot * history_size, shifted, channels, own | (shared & leads), shape)
-            tl.store(recurrent + snapshot * slot_size + cells, state, in_state)
-        answers = tl.sum(state * tl.trans(q), 0)[None, :]
     else:
-        answers, updates = tl.zeros_like(v), tl.zeros_like(v)
-        for token in range(query_len):
-            current = tokens == token
-            key = _row(k, token)[:, None]
-            state *= tl.sum(tl.where(current, decay, 0.0), 0)
-            errors = beta[:, None] * (v - tl.sum(state * key, 0)[None, :])
-            updates = tl.where(current[:, None], errors, updates)
-            state = tl.fma(key, _row(errors, token)[None, :], state)
-            answers = tl.where(current[:, None], tl.sum(state * _row(q, token)[:, None], 0)[None, :], answers)
         logged = live[:, None] & (own | (shared & leads))[None, :]
         inputs = tl.load(qkv + tokens[:, None] * qkv_stride + channels[None, :], logged)
+
+    queries = head // shape.group * shape.key_dim + dims
+    values = 2 * shape.key_channels + head * shape.value_dim + dims
+    beta, log_decay = load_gates(b, b_stride, a, a_stride, a_log, dt_bias, head, rows, live)
+    q = convolve(qkv, qkv_stride, history, True, taps, tokens, live, queries, in_key, shape)
+    k = convolve(qkv, qkv_stride, history, True, taps, tokens, live, queries + shape.key_channels, in_key, shape)
+    v = convolve(qkv, qkv_stride, history, True, taps, tokens, live, values, in_value, shape)
+    scale = tl.load(norm + dims, in_value, 0.0).to(tl.float32)
+    gate *= scale[None, :] * tl.sigmoid(gate)
+    q, k, decays = unit_rows(q), unit_rows(k), tl.exp(log_decay)
+
+    if tile_tokens == 1:
+        # A key head's conv state is read by several programs. They count themselves off, and the last one writes it.
+        readers += slot * shape.key_heads + head // shape.group
+        tl.debug_barrier()
+        last_reader = tl.atomic_add(readers, 1, sem="relaxed") == shape.group - 1
+        tl.store(readers, 0, last_reader)
+        store_history(history, shifted, channels, own | (shared & last_reader), shape)
+
+    answers = tl.zeros_like(v)
+    for token in range(1 if tile_tokens == 1 else query_len):
+        current = tokens == token
+        key, value = _along_keys(pick_row(k, token)), _along_values(pick_row(v, token))
+        state *= tl.sum(tl.where(current, decays, 0.0))
+        update = tl.sum(tl.where(current, beta, 0.0)) * (value - _read(state, key))
+        state = tl.fma(key, update, state)
+        if tile_tokens == 1:
+            tl.store(recurrent + slot * slot_size + cells, state, in_state)
+        else:
+            entry = log_updates + (sequence * query_len + token) * shape.value_channels + head * shape.value_dim
+            tl.store(entry + value_dims, update, value_dims < shape.value_dim)
+        answer = _read(state, _along_keys(pick_row(q, token)))
+        answers = tl.where(current[:, None], answer.reshape(1, shape.tile_dim), answers)
+
+    if tile_tokens > 1:
         tl.store(log_inputs + rows[:, None] * shape.channels + channels[None, :], inputs, logged)
-        log_keys += rows[:, None] * shape.key_channels + head // shape.group * shape.key_dim + dims[None, :]
-        tl.store(log_keys, k, live[:, None] & in_key[None, :] & leads)
-        tl.store(log_updates + rows[:, None] * shape.value_channels + columns, updates, in_out)
-        tl.store(log_decays + rows * shape.value_heads + head, decay, live)
+        tl.store(log_keys + rows[:, None] * shape.key_channels + queries[None, :], k, live[:, None] & in_key & leads)
+        tl.store(log_decays + rows * shape.value_heads + head, decays, live)
+    elif at_edge & (snapshot != 0):
+        store_history(conv + snapshot * history_size, shifted, channels, own | (shared & leads), shape)
+        tl.store(recurrent + snapshot * slot_size + cells, state, in_state)
 
     answers *= shape.key_dim**-0.5
     answers *= tl.rsqrt(tl.sum(answers * answers, 1) / shape.value_dim + eps)[:, None]
-    tl.store(out, answers * scale[None, :] * gate * tl.sigmoid(gate), in_out)
-    if tile_tokens == 1 and late:
-        _shift(readers, slot, head, history, shifted, channels, own, shared, shape)
+    tl.store(out, answers * gate, in_out)
 
 
 @triton.jit(
@@ -211,7 +227,7 @@ def _commit_kernel(
 
 
 class DraftLog(NamedTuple):
-    """What verification leaves for commit, each [layers, tokens, ...]: about 2% of a state for each token."""
+    """What verification leaves for commit, each [layers, tokens, ...]: under 2% of a state for each token."""
 
     inputs: Tensor
     keys: Tensor
@@ -243,15 +259,13 @@ class RecurrentDecode(GdnStep):
 
     def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
         decoder, out = self._decoder, z.new_empty(z.shape)
-        overlap = overlaps(z.device) and TUNE["pdl"]
+        overlap = overlaps(z.device)
         _decode_kernel[(decoder.shape.value_heads, len(z) // self._query_len)](
             qkv, qkv.stride(0), z, z.stride(0), b, b.stride(0), a, a.stride(0), out,
             weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
             decoder.conv[layer], decoder.recurrent[layer], *self._batch, decoder.readers,
             *(entries[layer] for entries in decoder.log), self._query_len,
-            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, TUNE["evict"], overlap, TUNE["prefetch"], TUNE["late"],
-            launch_pdl=overlap,
-            num_warps=TUNE["warps"], maxnreg=TUNE["maxnreg"],
+            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, overlap, launch_pdl=overlap,
         )  # fmt: skip
         return out
 
@@ -259,10 +273,9 @@ class RecurrentDecode(GdnStep):
         if self._query_len == 1:
             return
         decoder, shape = self._decoder, self._decoder.shape
-        tile_keys = min(TUNE["commit_keys"], shape.tile_dim)
+        tile_keys = min(COMMIT_KEYS, shape.tile_dim)
         layers, pool_slots = decoder.conv.shape[:2]
         _commit_kernel[(shape.value_heads * triton.cdiv(shape.key_dim, tile_keys), len(accepted), layers)](
             decoder.conv, decoder.recurrent, pool_slots, *self._batch, accepted,
-            *decoder.log, decoder.log.keys.shape[1], self._query_len, shape, tile_keys,
-            num_warps=TUNE["commit_warps"],
+            *decoder.log, decoder.log.keys.shape[1], self._query_len, shape, tile_keys, num_warps=8,
         )  # fmt: skip

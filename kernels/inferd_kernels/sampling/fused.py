@@ -23,8 +23,11 @@ REACH = tl.constexpr(32.0)
 SEED_LOW, SEED_HIGH, TOP_K, FILTERED, PENALIZED, BIASES, BANS, BANNED_BEFORE = map(tl.constexpr, range(8))
 TEMPERATURE, TOP_P, LOG_MIN_P, PRESENCE, FREQUENCY, REPETITION, PAIRS = map(tl.constexpr, range(8, 15))
 RECORD = tl.constexpr(PAIRS.value + 2 * (limits.MAX_BIASES + limits.MAX_BANNED_TOKENS))
+# A group's summary: its best score, its mass relative to that, its best noisy score, and that token's plain score.
+PEAK, MASS, BID, BIDDER, SUMMARY = map(tl.constexpr, range(5))
 
-TUNE = {"score_warps": 4, "choose_warps": 8, "width": 32}
+# Groups that a filter reads at once.
+WIDTH = tl.constexpr(32)
 
 
 @triton.jit
@@ -103,13 +106,16 @@ def _score_kernel(
 
     if temperature > 0:
         x /= temperature
+        noisy = x + _gumbel_noise(record, position, tokens)
         if filtered:
             tl.store(scores + index * tiles * TILE + tokens, x)
-            peaks = tl.max(x, 1)
-            summary = summaries + (index * tiles * (TILE // GROUP) + groups) * 2
-            tl.store(summary, peaks)
-            tl.store(summary + 1, tl.sum(tl.exp(x - tl.where(peaks > NEVER, peaks, 0.0)[:, None]), 1))
-        x += _gumbel_noise(record, position, tokens)
+            peaks, bids = tl.max(x, 1), tl.max(noisy, 1)
+            summary = summaries + (index * tiles * (TILE // GROUP) + groups) * SUMMARY
+            tl.store(summary + PEAK, peaks)
+            tl.store(summary + MASS, tl.sum(tl.exp(x - tl.where(peaks > NEVER, peaks, 0.0)[:, None]), 1))
+            tl.store(summary + BID, bids)
+            tl.store(summary + BIDDER, tl.max(tl.where(noisy == bids[:, None], x, NEVER), 1))
+        x = noisy
     value, winner = _best(x, tokens)
     leader = leaders + (index * tiles + tile) * 3
     tl.store(leader, value.to(tl.int32, bitcast=True))
@@ -128,10 +134,8 @@ def _list_groups(listed: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_groups(
-    scores: tl.tensor, listed: tl.tensor, first: tl.tensor, count: tl.tensor, width: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    entries = first + tl.arange(0, width)
+def _load_groups(scores: tl.tensor, listed: tl.tensor, first: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, ...]:
+    entries = first + tl.arange(0, WIDTH)
     tokens = tl.load(listed + entries, entries < count, 0)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     return tl.load(scores + tokens, (entries < count)[:, None], NEVER), tokens
 
@@ -149,15 +153,14 @@ def _top_k_bound(peaks: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor
 @triton.jit
 def _top_k_floor(
     scores: tl.tensor, listed: tl.tensor, count: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor,
-    width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The k-th best score, or `low` if that is greater. Each pass moves a bound onto an actual score."""
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle > low, middle, high)
         reached, least_above, greatest_below = 0, high, NEVER
-        for first in range(0, count, width):
-            x, _ = _load_groups(scores, listed, first, count, width)
+        for first in range(0, count, WIDTH):
+            x, _ = _load_groups(scores, listed, first, count)
             reached += tl.sum((x >= middle).to(tl.int32))
             least_above = tl.minimum(least_above, tl.min(tl.where(x >= middle, x, high)))
             greatest_below = tl.maximum(greatest_below, tl.max(tl.where(x < middle, x, NEVER)))
@@ -169,25 +172,30 @@ def _top_k_floor(
 @triton.jit
 def _mass(
     scores: tl.tensor, listed: tl.tensor, count: tl.tensor, floor: tl.tensor, rejected: tl.tensor, top: tl.tensor,
-    width: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Of the scores that reach `floor` and exceed `rejected`, relative to the best token's."""
-    total = tl.zeros((width, GROUP), tl.float32)
-    for first in range(0, count, width):
-        x, _ = _load_groups(scores, listed, first, count, width)
+    total = tl.zeros((WIDTH, GROUP), tl.float32)
+    for first in range(0, count, WIDTH):
+        x, _ = _load_groups(scores, listed, first, count)
         total += tl.where((x >= floor) & (x > rejected), tl.exp(x - top), 0.0)
     return tl.sum(total)
 
 
 @triton.jit
 def _draw(
-    scores: tl.tensor, listed: tl.tensor, count: tl.tensor, floor: tl.tensor, rejected: tl.tensor, record: tl.tensor,
-    position: tl.tensor, width: tl.constexpr,
+    scores: tl.tensor, listed: tl.tensor, summary: tl.tuple, floor: tl.tensor, rejected: tl.tensor, record: tl.tensor,
+    position: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """The winner among the scores that reach `floor` and exceed `rejected`."""
+    """The winner among the scores that reach `floor` and exceed `rejected`.
+
+    Once one group's winner is known to qualify, only the groups that bid as much need a second look.
+    """
+    peaks, bids, bidders = summary
+    to_beat = tl.max(tl.where((bidders >= floor) & (bidders > rejected), bids, NEVER))
+    count = _list_groups(listed, (peaks >= floor) & (peaks > rejected) & (bids >= to_beat))
     best, winner = NEVER, 0
-    for first in range(0, count, width):
-        x, tokens = _load_groups(scores, listed, first, count, width)
+    for first in range(0, count, WIDTH):
+        x, tokens = _load_groups(scores, listed, first, count)
         noisy = x + _gumbel_noise(record, position, tokens)
         value, token = _best(tl.where((x >= floor) & (x > rejected), noisy, NEVER), tokens)
         best, winner = tl.maximum(best, value), tl.where(value > best, token, winner)
@@ -196,13 +204,14 @@ def _draw(
 
 @triton.jit
 def _filter(
-    winner: tl.tensor, scores: tl.tensor, summary: tl.tensor, listed: tl.tensor, groups: tl.tensor, record: tl.tensor,
-    position: tl.tensor, tile_groups: tl.constexpr, width: tl.constexpr,
+    winner: tl.tensor, scores: tl.tensor, summaries: tl.tensor, listed: tl.tensor, groups: tl.tensor, record: tl.tensor,
+    position: tl.tensor, tile_groups: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The winner among the tokens that min_p, top_k and top_p keep, given the winner among all."""
     indices = tl.arange(0, tile_groups)
-    peaks = tl.load(summary + 2 * indices, indices < groups, NEVER)
-    masses = tl.load(summary + 2 * indices + 1, indices < groups, 0.0)
+    fields, real = summaries + indices * SUMMARY, indices < groups
+    peaks, masses = tl.load(fields + PEAK, real, NEVER), tl.load(fields + MASS, real, 0.0)
+    summary = peaks, tl.load(fields + BID, real, NEVER), tl.load(fields + BIDDER, real, NEVER)
     top_k, top_p, log_min_p = tl.load(record + TOP_K), _real(record + TOP_P), _real(record + LOG_MIN_P)
     top = tl.max(peaks)
     total = tl.sum(masses * tl.exp(peaks - top))
@@ -212,19 +221,19 @@ def _filter(
             floor = _top_k_bound(peaks, top_k, floor, top)
         count = _list_groups(listed, peaks >= floor)
         if top_k > 0:
-            floor = _top_k_floor(scores, listed, count, top_k, floor, top, width)
-        if tl.load(scores + winner) < floor:
-            winner = _draw(scores, listed, count, floor, NEVER, record, position, width)
+            floor = _top_k_floor(scores, listed, count, top_k, floor, top)
         if top_p < 1:
-            total = _mass(scores, listed, count, floor, NEVER, top, width)
+            total = _mass(scores, listed, count, floor, NEVER, top)
+        if tl.load(scores + winner) < floor:
+            winner = _draw(scores, listed, summary, floor, NEVER, record, position)
     # A winner is outside the nucleus if better tokens fill it. Then so is every token that is no better than it.
     score = tl.load(scores + winner)
     unsure = (top_p < 1) & (score < top)
     while unsure:
         better = _list_groups(listed, peaks > score)
-        unsure = _mass(scores, listed, better, floor, score, top, width) >= top_p * total
+        unsure = _mass(scores, listed, better, floor, score, top) >= top_p * total
         if unsure:
-            winner = _draw(scores, listed, better, floor, score, record, position, width)
+            winner = _draw(scores, listed, summary, floor, score, record, position)
             score = tl.load(scores + winner)
             unsure = score < top
     return winner
@@ -234,7 +243,7 @@ def _filter(
 def _choose_kernel(
     records: tl.tensor, rows: tl.tensor, starts: tl.tensor, query_len: int, scores: tl.tensor, summaries: tl.tensor,
     leaders: tl.tensor, listed: tl.tensor, tokens: tl.tensor, broken: tl.tensor, tiles: tl.constexpr,
-    padded_tiles: tl.constexpr, width: tl.constexpr,
+    padded_tiles: tl.constexpr,
 ) -> None:  # fmt: skip
     """Picks one logit row's token."""
     index = tl.program_id(0).to(tl.int64)
@@ -247,8 +256,8 @@ def _choose_kernel(
     if (filtered != 0) & (value > NEVER):
         groups: tl.constexpr = tiles * (TILE // GROUP)
         winner = _filter(
-            winner, scores + index * tiles * TILE, summaries + index * groups * 2, listed + index * groups, groups,
-            record, position, padded_tiles * (TILE // GROUP), width,
+            winner, scores + index * tiles * TILE, summaries + index * groups * SUMMARY, listed + index * groups,
+            groups, record, position, padded_tiles * (TILE // GROUP),
         )  # fmt: skip
     tl.store(tokens + index, winner)
     tl.store(broken + index, any_broken)
@@ -307,17 +316,17 @@ class FusedSampler:
         groups = tiles * TILE_TOKENS // GROUP_TOKENS
         drafts = rows if drafts is None else drafts.contiguous()  # never read when there are none
         scores = logits.new_empty(count, groups, GROUP_TOKENS, dtype=torch.float32)
-        summaries = scores.new_empty(count, groups, 2)  # a group's best score, and its mass relative to that
+        summaries = scores.new_empty(count, groups, SUMMARY.value)
         leaders = rows.new_empty(count, tiles, 3)  # a tile's winning value and token, and whether a logit was broken
         listed, broken = rows.new_empty(count, groups), rows.new_empty(count)
         tokens, accepted, finite = rows.new_empty(len(rows), query_len), torch.empty_like(rows), torch.empty_like(rows)
         _score_kernel[(tiles, count)](
             logits, logits.stride(0), self._records, self._history, rows, starts, drafts, masks, mask_rows, query_len,
-            scores, summaries, leaders, vocab_size, num_warps=TUNE["score_warps"],
+            scores, summaries, leaders, vocab_size,
         )  # fmt: skip
         _choose_kernel[(count,)](
             self._records, rows, starts, query_len, scores, summaries, leaders, listed, tokens, broken,
-            tiles, triton.next_power_of_2(tiles), TUNE["width"], num_warps=TUNE["choose_warps"],
+            tiles, triton.next_power_of_2(tiles), num_warps=16,
         )  # fmt: skip
         _accept_kernel[(len(rows),)](
             self._records, self._history, rows, drafts, query_len, tokens, broken, accepted, finite, vocab_size,

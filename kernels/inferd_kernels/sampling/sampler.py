@@ -31,7 +31,7 @@ class Sampler:
     @staticmethod
     def memory_bytes(rows: int, vocab_size: int, max_logit_rows: int) -> int:
         """A bound on the rows' histories and settings, plus the float32 scores and their summaries in one call."""
-        return rows * (2 * vocab_size + 4096) + max_logit_rows * (vocab_size + TILE_TOKENS) * 33 // 8
+        return rows * (2 * vocab_size + 4096) + max_logit_rows * (vocab_size + TILE_TOKENS) * 17 // 4
 
     def set_row(self, row: int, settings: RowSettings, prompt: Sequence[int], output: Sequence[int]) -> None:
         """Give a row to a request that has produced `output` so far. Ordered on the current stream."""
