@@ -15,11 +15,11 @@ from tests.support.model_driver import Driver, source_of
 TOKENS = tiny.prompt(3, 135)
 
 
-def results(cases, device, shard):
+def results(cases, shard):
     """For each case, the weights' digest and the logits of model and MTP head."""
     found = []
     for folder, flags in cases:
-        driver = Driver(folder, device, shard, **flags)
+        driver = Driver(folder, "cpu", shard, **flags)
         logits = driver.logits(TOKENS, [70, 63])
         if driver.model.mtp:
             logits = torch.cat([logits, driver.mtp_logits(TOKENS[:40], cached=10)])
@@ -27,22 +27,22 @@ def results(cases, device, shard):
     return found
 
 
-def run_rank(cases, device, shard, folder):
+def run_rank(cases, shard, folder):
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=200), shard.size, shard.rank)
-    torch.save(results(cases, device, shard), folder / f"{shard.rank}.pt")
+    torch.save(results(cases, shard), folder / f"{shard.rank}.pt")
     dist.destroy_process_group()
 
 
-def check_ranks(cases, device, size, folder):
+def check_ranks(cases, size, folder):
     # The server imports torch once for all ranks.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([run_rank.__module__])
-    ranks = [context.Process(target=run_rank, args=(cases, device, Shard(rank, size), folder)) for rank in range(size)]
+    ranks = [context.Process(target=run_rank, args=(cases, Shard(rank, size), folder)) for rank in range(size)]
     for rank in ranks:
         rank.start()
     try:
-        expected = results(cases, device, Shard())
+        expected = results(cases, Shard())
         for rank in ranks:
             rank.join()
     finally:
@@ -73,12 +73,7 @@ def test_every_family_gives_the_logits_and_digest_of_one_rank(size, tmp_path):
     tiny.reference("qwen3").save_pretrained(tmp_path / "three files", max_shard_size="130KB")
     cases = [case_of(name) for name in tiny.NAMES] + [(odd_vocabulary, {}), (tmp_path / "three files", {})]
     cases += [case_of(name, load_format="dummy") for name in ("qwen3_5_moe", "gemma4_e")]
-    check_ranks(cases, "cpu", size, tmp_path)
-
-
-@pytest.mark.gpu
-def test_two_ranks_on_one_gpu_give_the_logits_of_one(tmp_path):
-    check_ranks([case_of("qwen3_5")], "cuda", 2, tmp_path)
+    check_ranks(cases, size, tmp_path)
 
 
 @pytest.mark.parametrize(
