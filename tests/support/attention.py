@@ -28,7 +28,7 @@ class Sequences:
         self.table = torch.zeros(len(ends) + 1, max(counts), dtype=torch.int32, device=device)
         self.tokens, self.present = [], []
         for i, (end, pages) in enumerate(zip(ends, free, strict=True)):
-            self.table[i + 1, : len(pages)] = pages
+            self.table[i + 1, : len(pages)].copy_(pages, non_blocking=True)
             tokens = self.random(end, 2, shape.kv_heads, shape.head_dim).to(self.cache.dtype)
             self._put(i, torch.arange(end, device=device), tokens.view(torch.uint8))
             self.tokens.append(tokens)
@@ -83,7 +83,7 @@ class Sequences:
         assert out.dtype == self.dtype
         assert out.shape == (len(q), q[0].numel())
         assert out[: sum(lengths)].isfinite().all()
-        first = 0
+        first, excess = 0, []
         for sequence, (start, length) in enumerate(zip(starts, lengths, strict=True)):
             chosen = torch.linspace(0, length - 1, min(length, 200), device=self.device).round().long()
             expected = self.expected(sequence, start + chosen, q[first + chosen])
@@ -91,8 +91,9 @@ class Sequences:
                 expected *= gate[first + chosen].double().sigmoid()
             error = (out[first + chosen] - expected.flatten(1)).norm(dim=1)
             bound = TOLERANCE[self.dtype] * expected.flatten(1).norm(dim=1)
-            assert (error <= bound).all(), f"sequence {sequence}: {(error / bound).max():.1f} times the tolerance"
+            excess.append((error - bound).max())
             first += length
+        assert (~(torch.stack(excess) <= 0)).nonzero().tolist() == [], "these sequences are beyond the tolerance"
 
     def prefill(self, attention, starts, lengths):
         return attention.prefill(list(range(1, len(starts) + 1)), starts, lengths, self.table[1:].tolist())
