@@ -26,6 +26,9 @@ class CopyResult:
     store_ceiling: float
     load_rate: float
     load_ceiling: float
+    store_hold_up_s: float | None
+    load_hold_up_s: float | None
+    """On a GPU, the longest that a small copy of the engine's own took during one transfer."""
 
 
 def start_daemon(size_bytes: int, flag: str) -> PrivateDaemon:
@@ -69,17 +72,27 @@ def measure_copies(device: Device, model: str, tokens: int, rounds: int) -> Copy
             chain = chain_keys(root, range(tokens))
             items = [item for name, pairs in scattered().items() for item in chain_items(name, root, chain, pairs)]
             slots = scattered()
+            timed = number >= _WARM_UP_ROUNDS
             start_s = time.perf_counter()
-            stored = client.store(items).result()
+            storing = client.store(items)
+            if not timed:
+                store_hold_up_s = device.hold_up_s(storing, is_load=False)
+            stored = storing.result()
             store_s = time.perf_counter() - start_s
             match = client.lookup(chain).result()
             start_s = time.perf_counter()
-            failed = client.load(match, slots).future.result()
+            loading = client.load(match, slots).future
+            if not timed:
+                load_hold_up_s = device.hold_up_s(loading, is_load=True)
+            failed = loading.result()
             load_s = time.perf_counter() - start_s
-            if number < _WARM_UP_ROUNDS:
+            if not timed:
                 continue
             if failed or stored != len(items):
                 raise KvdError(f"of {len(items)} objects, {stored} were stored and {len(failed)} did not come back")
             ceilings = device.ceiling_rate(is_load=False), device.ceiling_rate(is_load=True)
             samples.append((size_bytes / store_s, ceilings[0], size_bytes / load_s, ceilings[1]))
-    return CopyResult(model, size_bytes, *(statistics.median(column) for column in zip(*samples, strict=True)))
+    store_rate, store_ceiling, load_rate, load_ceiling = map(statistics.median, zip(*samples, strict=True))
+    return CopyResult(
+        model, size_bytes, store_rate, store_ceiling, load_rate, load_ceiling, store_hold_up_s, load_hold_up_s
+    )

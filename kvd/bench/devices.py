@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from concurrent.futures import Future, wait
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from kvd.errors import KvdError
 
 _CEILING_BYTES = 1 << 30
+_SMALL_BYTES = 64 << 10
 
 
 class Device(Protocol):
@@ -22,6 +24,9 @@ class Device(Protocol):
 
     def ceiling_rate(self, *, is_load: bool) -> float:
         """Bytes a second of one plain copy, measured now."""
+
+    def hold_up_s(self, transfer: Future[Any], *, is_load: bool) -> float | None:
+        """The longest that the engine's own small copies in the same direction take until the transfer is done."""
 
 
 class Cpu:
@@ -44,6 +49,9 @@ class Cpu:
         start_s = time.perf_counter()
         np.copyto(target, source)
         return source.size / (time.perf_counter() - start_s)
+
+    def hold_up_s(self, transfer: Future[Any], *, is_load: bool) -> float | None:
+        return None
 
 
 class Gpu:
@@ -70,12 +78,21 @@ class Gpu:
         return array.reshape(shape)
 
     def ceiling_rate(self, *, is_load: bool) -> float:
+        return _CEILING_BYTES / self._copy_s(_CEILING_BYTES, is_load)
+
+    def hold_up_s(self, transfer: Future[Any], *, is_load: bool) -> float | None:
+        longest_s = 0.0
+        while not wait([transfer], timeout=0.001).done:
+            longest_s = max(longest_s, self._copy_s(_SMALL_BYTES, is_load))
+        return longest_s
+
+    def _copy_s(self, size_bytes: int, is_load: bool) -> float:
         runtime = self._cupy.cuda.runtime
         ends = (self._device.data.ptr, self._host.ptr)
         start_s = time.perf_counter()
-        runtime.memcpy(*(ends if is_load else ends[::-1]), _CEILING_BYTES, runtime.memcpyDefault)
-        runtime.deviceSynchronize()
-        return _CEILING_BYTES / (time.perf_counter() - start_s)
+        runtime.memcpyAsync(*(ends if is_load else ends[::-1]), size_bytes, runtime.memcpyDefault, 0)
+        runtime.streamSynchronize(0)
+        return time.perf_counter() - start_s
 
 
 def open_device(choice: str) -> Device:

@@ -1,14 +1,30 @@
 """The `kvd bench` command."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 import click
 
 from kvd.cli.options import json_option
-from kvd.cli.output import echo_json, share, table
+from kvd.cli.output import echo_json, share
 from kvd.sizes import format_size
 
+if TYPE_CHECKING:
+    from kvd.bench.copies import CopyResult
+
 MODELS = ("Qwen3.5-27B", "Qwen3.6-35B", "Gemma-4-31B")
+
+
+def _describe(copy: "CopyResult", ceiling: str) -> str:
+    lines = [f"{copy.model}, {format_size(copy.size_bytes)}"]
+    for way, rate, most, hold_up_s in (
+        ("store", copy.store_rate, copy.store_ceiling, copy.store_hold_up_s),
+        ("load ", copy.load_rate, copy.load_ceiling, copy.load_hold_up_s),
+    ):
+        lines.append(f"  {way} {rate / 1e9:5.1f} GB/s, {share(rate, most)} of {ceiling} ({most / 1e9:.1f} GB/s)")
+        if hold_up_s is not None:
+            lines[-1] += f"; other copies waited at most {hold_up_s * 1e3:.1f} ms"
+    return "\n".join(lines)
 
 
 @click.command()
@@ -44,11 +60,15 @@ def bench(choice: str, models: tuple[str, ...], tokens: int | None, rounds: int,
     device = open_device(choice)
     models = models or (MODELS[:1] if isinstance(device, Cpu) else MODELS)
     tokens = tokens or device.default_tokens
+    if not as_json:
+        click.echo(f"{device.name}, {tokens} tokens in scattered pages")
     with tqdm(total=len(models) + 1, desc="measuring", leave=False, disable=None) as progress:
         copies = []
         for model in models:
             copies.append(measure_copies(device, model, tokens, rounds))
             progress.update()
+            if not as_json:
+                progress.write(_describe(copies[-1], device.ceiling))
         lookups = measure_lookups(objects)
     if as_json:
         echo_json(
@@ -64,17 +84,7 @@ def bench(choice: str, models: tuple[str, ...], tokens: int | None, rounds: int,
             }
         )
         return
-    rows = [
-        [copy.model, format_size(copy.size_bytes), way, f"{rate / 1e9:.1f}", f"{most / 1e9:.1f}", share(rate, most)]
-        for copy in copies
-        for way, rate, most in (
-            ("store", copy.store_rate, copy.store_ceiling),
-            ("load", copy.load_rate, copy.load_ceiling),
-        )
-    ]
-    click.echo(f"{device.name}, {tokens} tokens in scattered pages")
-    click.echo(table(["MODEL", "SIZE", "COPY", "GB/S", f"{device.ceiling.upper()} GB/S", "SHARE"], rows))
     click.echo(
-        f"lookup and lease of 131072 tokens among {lookups.objects} objects: {lookups.lookup_s * 1e6:.0f} us, "
-        f"or {lookups.lookup_s / lookups.echo_s:.1f} bare ZeroMQ round trips of {lookups.echo_s * 1e6:.0f} us"
+        f"Lookup and lease of 131072 tokens among {lookups.objects} objects\n  {lookups.lookup_s * 1e6:.0f} us, "
+        f"or {lookups.lookup_s / lookups.echo_s:.1f} bare ZeroMQ round trips ({lookups.echo_s * 1e6:.0f} us)"
     )

@@ -21,8 +21,8 @@ from kvd.client.copying.job import MAX_JOB_PARTS, Job, Running
 from kvd.client.groups import Layout
 from shm import checksum, numa
 
-CHUNK_BYTES = 16 << 20
-RING_CHUNKS = 4
+CHUNK_BYTES = 32 << 20
+RING_CHUNKS = 2
 _TABLES = 8  # More than can be in use: two for loads from RAM, two for each fetching load, and two for stores.
 _TABLE_BYTES = MAX_JOB_PARTS * enqueue.PART_FIELDS * 8
 _REGISTER_PORTABLE = 1
@@ -47,24 +47,31 @@ class _Table:
 
 
 class _Direction:
-    """The ring and the streams for loads, or for stores. With two streams the link stays busy while a kernel runs."""
+    """The ring and the streams for loads, or for stores.
+
+    The kernels have a stream of their own, so the link stays busy while one runs. The DMAs take turns on two streams,
+    each waiting for the one before: a single stream keeps the copy engine for as long as it has work queued, and the
+    engine's own small copies would wait for the whole transfer.
+    """
 
     def __init__(self, driver: ctypes.CDLL, *, is_load: bool) -> None:
         self.is_load = is_load
         self.lock = threading.Lock()
         self.turn = 0
         self.scratch = enqueue.scratch()
-        self.streams = [self._urgent_stream(driver) for _ in range(2)]
+        self.kernel_stream = self._urgent_stream(driver)
+        self.dma_streams = [self._urgent_stream(driver) for _ in range(RING_CHUNKS)]
         self._staging = cupy.cuda.Memory(CHUNK_BYTES * RING_CHUNKS)
         self._events = [[cupy.cuda.Event(disable_timing=True) for _ in range(2)] for _ in range(RING_CHUNKS)]
-        rows = [
-            (self._staging.ptr + index * CHUNK_BYTES, CHUNK_BYTES, filled.ptr, drained.ptr)
-            for index, (filled, drained) in enumerate(self._events)
-        ]
+        rows = []
+        for index, (filled, drained) in enumerate(self._events):
+            address, stream = self._staging.ptr + index * CHUNK_BYTES, self.dma_streams[index]
+            dma_before = self._events[index - 1][0 if is_load else 1]
+            rows.append((address, CHUNK_BYTES, filled.ptr, drained.ptr, stream, dma_before.ptr))
         self.ring = np.array(rows, np.int64)
 
     def _urgent_stream(self, driver: ctypes.CDLL) -> int:
-        """At the highest priority, a chunk's kernel waits only for a free multiprocessor, not for the model's queue."""
+        """An urgent stream's kernels wait only for a free multiprocessor, not for the model's queue."""
         lowest, highest, stream = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
         _check(driver.cuCtxGetStreamPriorityRange(ctypes.byref(lowest), ctypes.byref(highest)))
         _check(driver.cuStreamCreateWithPriority(ctypes.byref(stream), _STREAM_NON_BLOCKING, highest))
@@ -121,7 +128,14 @@ class CudaCopier:
         runs = self._runs[layout.index].data.ptr
         fields = (table.device.ptr, runs, len(layout.runs), layout.part_bytes, layout.local_parts, direction.is_load)
         chunk = np.array((0, 0, 0, *fields), np.int64)
-        handles = (self._kernel.ptr, *direction.streams, after or 0, table.finished.ptr, table.host.ptr, parts.nbytes)
+        handles = (
+            self._kernel.ptr,
+            direction.kernel_stream,
+            after or 0,
+            table.finished.ptr,
+            table.host.ptr,
+            parts.nbytes,
+        )
         try:
             with direction.lock:
                 direction.turn = enqueue.enqueue(
@@ -135,7 +149,7 @@ class CudaCopier:
                     direction.scratch,
                 )
         except RuntimeError:
-            for stream in direction.streams:
+            for stream in (direction.kernel_stream, *direction.dma_streams):
                 self._driver.cuStreamSynchronize(ctypes.c_void_p(stream))
             self._tables.put(table)
             raise

@@ -1,4 +1,4 @@
-"""Puts a whole job on two CUDA streams in one call that does not hold the GIL.
+"""Puts a whole job on its CUDA streams in one call that does not hold the GIL.
 
 A job takes hundreds of driver calls. Made from Python, each would give up the GIL and then compete for it with the
 engine's loop, slowing both. So a compiled loop calls the driver through function pointers.
@@ -24,6 +24,8 @@ PART_FIELDS = 3
 
 _FUNCTIONS = ("cuMemcpyAsync", "cuMemcpyBatchAsync_v2", "cuLaunchKernel", "cuEventRecord", "cuStreamWaitEvent")
 _COPY, _COPY_BATCH, _LAUNCH, _RECORD, _WAIT = range(5)
+# A staging buffer: its place, its two events, the stream of its DMA, and the event of the DMA before that.
+_ADDRESS, _SIZE, _FILLED, _DRAINED, _DMA_STREAM, _FOLLOWS = range(6)
 
 
 def driver_functions(driver: ctypes.CDLL) -> np.ndarray:
@@ -74,7 +76,7 @@ def scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @numba.njit(
-    "int64(int64[::1], UniTuple(int64, 7), int64[:, ::1], int64, int64[::1], int64[:, ::1], boolean,"
+    "int64(int64[::1], UniTuple(int64, 6), int64[:, ::1], int64, int64[::1], int64[:, ::1], boolean,"
     " Tuple((int64[:, ::1], int32[::1], int64[::1])))",
     nogil=True,
     cache=True,
@@ -82,23 +84,26 @@ def scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def enqueue(driver: Any, handles: Any, ring: Any, turn: int, chunk: Any, spans: Any, pinned: bool, work: Any) -> int:
     """Returns the turn of the ring's next buffer. When the event `finished` passes, the table holds the checksums.
 
-    `ring` has a row for each staging buffer: address, size, and the events that say it is filled and drained.
+    `ring` has a row for each staging buffer, with the columns `_ADDRESS` to `_FOLLOWS`.
     `chunk` is the kernel's argument, `Chunk` in copy.cu, whose first three fields are set here.
     """
-    kernel, dma_stream, kernel_stream, after, finished, host_table, table_bytes = handles
+    kernel, kernel_stream, after, finished, host_table, table_bytes = handles
     copies, attributes, parameters = work
     parameters[0] = chunk.ctypes.data
     device_table, is_load = chunk[3], chunk[8] != 0
     total_bytes = table_bytes // (8 * PART_FIELDS) * chunk[6]
-    filler, drainer = (dma_stream, kernel_stream) if is_load else (kernel_stream, dma_stream)
+    filler = drainer = ring[turn, _DMA_STREAM] if is_load else kernel_stream
     may_batch = pinned and driver[_COPY_BATCH] != 0
     _check(_call(driver[_COPY], (device_table, host_table, table_bytes, filler)))
     if after:
         _check(_call(driver[_WAIT], (kernel_stream, after, 0)))
     start = span = span_used = 0
     while start < total_bytes:
-        staging, size = ring[turn, 0], min(ring[turn, 1], total_bytes - start)
-        for stream, wait_for, then_record in ((filler, 3, 2), (drainer, 2, 3)):
+        staging, size = ring[turn, _ADDRESS], min(ring[turn, _SIZE], total_bytes - start)
+        dma_stream = ring[turn, _DMA_STREAM]
+        filler, drainer = (dma_stream, kernel_stream) if is_load else (kernel_stream, dma_stream)
+        _check(_call(driver[_WAIT], (dma_stream, ring[turn, _FOLLOWS], 0)))
+        for stream, wait_for, then_record in ((filler, _DRAINED, _FILLED), (drainer, _FILLED, _DRAINED)):
             _check(_call(driver[_WAIT], (stream, ring[turn, wait_for], 0)))
             if stream == kernel_stream:
                 chunk[0], chunk[1], chunk[2] = staging, start, size

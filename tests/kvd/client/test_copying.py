@@ -1,6 +1,7 @@
 """The copiers by themselves, on a pool and extents that the test makes."""
 
 import itertools
+import math
 import os
 import tempfile
 import threading
@@ -129,10 +130,13 @@ def test_a_flipped_bit_changes_the_checksum_of_its_part_alone(make_bench, device
 @pytest.mark.parametrize("device", DEVICES)
 def test_offsets_past_4_gib_work_on_both_sides(make_bench, monkeypatch, device):
     monkeypatch.setattr(pool_module, "_pieces", lambda address, size: [(address + (5 << 30), PAGE)])  # stays sparse
-    shape = (2, 5 << 17, 1, PAGE)  # Layer 1's last pages lie beyond 4 GiB.
+    shape = (1, (1 << 19) + 4, 1, 2 * PAGE)  # The last pages lie beyond 4 GiB.
     library = np if device == "cpu" else pytest.importorskip("cupy")
-    cache = library.empty(shape, np.uint8)
-    page = np.random.default_rng(0).integers(0, 256, (2, 1, PAGE), np.uint8)
+    if device == "cpu":
+        cache = np.empty(shape, np.uint8)
+    else:  # Outside CuPy's pool, which would keep it until the end of the run.
+        cache = library.ndarray(shape, np.uint8, library.cuda.MemoryPointer(library.cuda.Memory(math.prod(shape)), 0))
+    page = np.random.default_rng(0).integers(0, 256, (1, 1, 2 * PAGE), np.uint8)
     cache[:, -1] = library.asarray(page)
     assert np.array_equal(to_host(cache[:, -1]), page)
     bench = make_bench(Group("kv", "paged", [cache.transpose(1, 2, 0, 3)]), (5 << 30) + PAGE)
