@@ -25,12 +25,12 @@ class Chunk(msgspec.Struct, kw_only=True):
     row: int
     start: int
     tokens: list[int]
-    state_source: int
-    state_slot: int
-    snapshots: dict[int, int]
+    state_source: int = 0
+    state_slot: int = 0
+    snapshots: dict[int, int] = {}
     """State slots by position."""
-    samples: bool
-    scored: list[int]
+    samples: bool = False
+    scored: list[int] = []
     """The tokens that follow the first of `tokens`, when prompt logprobs are wanted."""
 
 

@@ -1,10 +1,9 @@
 """The engine: schedule, launch, commit."""
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from inferd.config import EngineConfig
 from inferd.engine.commands import Decode, Prefill, StepResult, TransferCommand
@@ -22,7 +21,6 @@ from inferd.models.loading import open_model
 from inferd.text.grammar import GrammarCompiler, GrammarError, Matcher
 from kvd.client import root_key
 
-log = logging.getLogger("inferd")
 POLL_S = 1e-4
 _STORE_PATIENCE_S = 1.0
 """A reply's end waits this long for its stores, so that a client that has its answer can count on a hit."""
@@ -35,9 +33,11 @@ class Engine:
         place = leader_place(config)
         device = choose_device(config, place)
         source = open_model(config, device.type)
+        self._compiler = ThreadPoolExecutor(1)  # A large schema takes up to a second, which no step should wait for.
+        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._grammars = None
         if config.tokenizer is not None:
-            self._grammars = ThreadPoolExecutor(1).submit(GrammarCompiler, config.tokenizer, source.spec.vocab_size)
+            self._grammars = self._compiler.submit(GrammarCompiler, config.tokenizer, source.spec.vocab_size)
         self._followers = Followers(config, place, device, on_rank_death)
         self.worker = Worker(config, source, place, device)
         plan = self.worker.plan
@@ -52,31 +52,31 @@ class Engine:
         self._pending: deque[Pending[StepResult]] = deque()
         self._drafts: Pending[list[list[int]]] | None = None
         """Of a step that awaits its masks."""
-        self._outputs: list[Output] = []
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and not self._endings and not self._outputs
+        return self.scheduler.is_idle and not self._endings and not self._compiling
 
     def add(self, request: Request) -> None:
-        try:
-            matcher = self._matcher(request)
-        except GrammarError as error:
-            self._outputs.append(Output(request.id, [], "error", str(error)))
-            return
-        self.scheduler.add(Sequence(request, root_key(model=self.worker.root, salt=request.cache_salt), matcher))
-        self._changed = True
+        if request.grammar is None:
+            self._enqueue(request, None)
+        else:
+            self._compiling[request.id] = (
+                request,
+                self._compiler.submit(self._matcher, request.grammar, request.stop_token_ids),
+            )
 
     def stop(self, request_id: int, kept_tokens: int) -> None:
+        self._compiling.pop(request_id, None)
         self.scheduler.stop(request_id, kept_tokens)
         self._changed = True
 
     def collect(self) -> list[Output]:
         """Commits the transfers and steps that have finished."""
         self._collect_transfers()
-        outputs, self._outputs = self._outputs, []
+        outputs = self._collect_grammars()
         now = time.monotonic()
         while self._pending and self._pending[0].is_done():
             self._changed = True
@@ -121,15 +121,29 @@ class Engine:
 
     def close(self) -> None:
         self._finish_stores()
+        self._compiler.shutdown(cancel_futures=True)
         self._followers.close()
         self.worker.close()
 
-    def _matcher(self, request: Request) -> Matcher | None:
-        if request.grammar is None:
-            return None
+    def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
+        self.scheduler.add(Sequence(request, root_key(model=self.worker.root, salt=request.cache_salt), matcher))
+        self._changed = True
+
+    def _matcher(self, grammar: str, stop_token_ids: list[int]) -> Matcher:
         if self._grammars is None:
             raise GrammarError("a grammar needs a tokenizer, and the server was started without one")
-        return self._grammars.result().matcher(request.grammar, request.stop_token_ids)
+        return self._grammars.result().matcher(grammar, stop_token_ids)
+
+    def _collect_grammars(self) -> list[Output]:
+        """Returns the errors."""
+        errors = []
+        for request, matcher in [pair for pair in self._compiling.values() if pair[1].done()]:
+            del self._compiling[request.id]
+            try:
+                self._enqueue(request, matcher.result())
+            except GrammarError as error:
+                errors.append(Output(request.id, [], "error", str(error)))
+        return errors
 
     def _launch_masks(self, drafts: Pending[list[list[int]]]) -> bool:
         if self._pending or not drafts.is_done():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from inferd.models.cache_groups import blocks_for
+from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
 
 STEPS_IN_FLIGHT = 2
 SCORED_ROWS = 128
@@ -28,6 +28,12 @@ class Limits:
         """A decode batch is padded to the next of these."""
         sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, self.max_seqs, 64)]
         return [size for size in sizes if size < self.max_seqs] + [self.max_seqs]
+
+    @property
+    def short_prefill_sizes(self) -> list[int]:
+        """A step of one chunk is padded to the next of these, if there is one."""
+        most = min(self.max_batched_tokens, self.max_blocks * BLOCK_TOKENS)
+        return [size for size in (64, 128, 192, 256, 384) if size <= most]
 
     def batch_size_for(self, seqs: int) -> int:
         return next(size for size in self.batch_sizes if size >= seqs)

@@ -96,7 +96,9 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
 
     notes = []
     if limits.max_seqs < asked.max_seqs:
-        notes.append(f"Running at most {limits.max_seqs} sequence(s) at once: the states of {asked.max_seqs} do not fit.")
+        notes.append(
+            f"Running at most {limits.max_seqs} sequence(s) at once: the states of {asked.max_seqs} do not fit."
+        )
     if limits.max_model_len < asked.max_model_len:
         notes.append(
             f"The context is limited to {limits.max_model_len:,} of the model's {asked.max_model_len:,} tokens. "
@@ -121,12 +123,12 @@ def _fixed_bytes(source: ModelSource, layout: Layout, limits: Limits, device_typ
             sizes = (group.layers, attention_limits.max_tokens, limits.max_drafting_seqs, limits.max_drafts + 1)
             scratch += GatedDeltaNet.scratch_bytes(layout.gdn_shape(group), *sizes, spec.dtype)
     rows = limits.max_seqs + 1
-    # Decode keeps a copy of its logits, and its graphs keep their activations apart from prefill's.
+    # Decode keeps a copy of its logits, and graphs keep their activations apart from the others.
     logit_rows = 2 * limits.max_decode_tokens + max(limits.max_seqs, 2 * SCORED_ROWS)
     fixed = {
         "weights": source.weight_bytes(layout.ranks),
         "activations": source.activation_bytes(attention_limits.max_tokens, layout.ranks)
-        + source.activation_bytes(limits.max_decode_tokens, layout.ranks),
+        + source.activation_bytes(limits.max_decode_tokens + sum(limits.short_prefill_sizes), layout.ranks),
         "kernel scratch": scratch + 4 * len(spec.groups) * rows * limits.max_blocks,
         "logits and sampling": 4 * logit_rows * spec.vocab_size
         + Sampler.memory_bytes(rows, spec.vocab_size, limits.max_decode_tokens),

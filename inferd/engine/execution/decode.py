@@ -1,12 +1,13 @@
 """Draft, verify and accept, for a batch of running sequences. On a GPU these replay as CUDA graphs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from inferd.engine.commands import Decode, Masks, StepResult
+from inferd.engine.execution.graphs import GraphPool
 from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
 from inferd.engine.execution.workspace import Workspace, aligned_length
 from inferd.models.batch import Batch
@@ -40,7 +41,7 @@ class Decoder:
         self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
 
-    def warm_up(self, size: int, pool: Any) -> None:
+    def warm_up(self, size: int, pool: GraphPool | None) -> None:
         """Runs a batch of padding, and captures it if there is a memory pool for graphs."""
         drafts = self._space.plan.limits.drafts_for(size)
         self._inputs[:3] = 0
@@ -48,11 +49,10 @@ class Decoder:
         stages = [self._draft, self._verify, self._accept][0 if drafts else 1 :]
         for stage in stages:
             stage(size, drafts)
-        for stage in stages if pool is not None else []:
-            graph = self._graphs[stage, size] = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # kvd's client has a thread of its own.
-            stage(size, drafts)
-            graph.capture_end()
+        if pool is not None:
+            for stage in stages:
+                with pool.capture() as self._graphs[stage, size]:
+                    stage(size, drafts)
 
     def draft(self, step: Decode) -> torch.Tensor:
         """Starts a step. Returns the buffer [rows, drafts] from which `verify` takes its drafts."""

@@ -69,4 +69,4 @@ def _check_extras(config: EngineConfig) -> None:
     if importlib.util.find_spec("cupy") is None and (config.kvd_dir or config.kv_offloading_bytes != 0):
         raise StartupError(f"CuPy is needed on a GPU and is not installed; {remedy}")
     if importlib.util.find_spec("flashinfer") is None and config.attention_backend != "triton":
-        log.warning("FlashInfer is not installed, so prefill is slower than it could be; %s", remedy)
+        log.warning("FlashInfer is not installed, so Triton serves in its place; %s", remedy)

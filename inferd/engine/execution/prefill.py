@@ -7,15 +7,17 @@ import torch
 
 from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
-from inferd.engine.execution.workspace import Workspace
+from inferd.engine.execution.short_prefill import ShortPrefill
+from inferd.engine.execution.workspace import Workspace, gdn_sequence
 from inferd.engine.limits import SCORED_ROWS
 from inferd.models.batch import Batch
 from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
-from inferd_kernels.gdn import GdnSequence
+from inferd_kernels.attention import AttentionStep
 from inferd_kernels.sampling import top_logprobs
 
 
-def run_prefill(space: Workspace, step: Prefill) -> Pending[StepResult]:
+def run_prefill(space: Workspace, step: Prefill, graphs: list[ShortPrefill]) -> Pending[StepResult]:
+    """`graphs` are in ascending order of size."""
     for join in step.joins:
         space.join(join)
     space.edit_tables(step)
@@ -27,8 +29,12 @@ def run_prefill(space: Workspace, step: Prefill) -> Pending[StepResult]:
         np.concatenate([np.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]),
         np.repeat(np.arange(len(chunks)), lengths),
     )
-    batch = _batch(space, step, positions)
-    hidden = space.model.forward(tokens, batch)
+    if len(chunks) == 1 and (graph := next((graph for graph in graphs if graph.takes(chunks[0])), None)):
+        hidden = graph.forward(chunks[0])
+    else:
+        gdn = space.gdn.prefill([gdn_sequence(chunk) for chunk in chunks]) if space.gdn else None
+        groups = [index for index in space.attention if index != space.drafts_group]
+        hidden = space.model.forward(tokens, Batch(positions, _attention(space, step, groups), gdn))
 
     sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
     tensors = {"finite": sums.isfinite()}
@@ -40,6 +46,7 @@ def run_prefill(space: Workspace, step: Prefill) -> Pending[StepResult]:
             scores = _score(space, hidden[firsts[index] :], chunk.scored, step.top_logprobs or 0)
             tensors |= logprob_tensors(f"prompt{index}:", scores)
     if space.drafts_group is not None:
+        batch = Batch(positions, _attention(space, step, [space.drafts_group]))
         _fill_draft_pages(space, space.drafts_group, step, tokens, hidden, batch, firsts)
 
     def read(values: dict[str, list]) -> StepResult:
@@ -55,15 +62,14 @@ def run_prefill(space: Workspace, step: Prefill) -> Pending[StepResult]:
     return Pending(tensors, read)
 
 
-def _batch(space: Workspace, step: Prefill, positions: torch.Tensor) -> Batch:
+def _attention(space: Workspace, step: Prefill, groups: list[int]) -> dict[str, AttentionStep]:
     chunks = step.chunks
     rows, starts, lengths = [c.row for c in chunks], [c.start for c in chunks], [len(c.tokens) for c in chunks]
     attention = {}
-    for index, paged in space.attention.items():
+    for index in groups:
         pages = [space.host_tables[index, c.row, : blocks_for(c.start + len(c.tokens))].tolist() for c in chunks]
-        attention[space.plan.spec.groups[index].name] = paged.prefill(rows, starts, lengths, pages)
-    sequences = [GdnSequence(c.start, len(c.tokens), c.state_source, c.state_slot, c.snapshots) for c in chunks]
-    return Batch(positions, attention, space.gdn.prefill(sequences) if space.gdn else None)
+        attention[space.plan.spec.groups[index].name] = space.attention[index].prefill(rows, starts, lengths, pages)
+    return attention
 
 
 def _sample(

@@ -4,14 +4,16 @@ import torch
 
 from inferd.engine.commands import Chunk, Prefill
 from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.graphs import GraphPool
 from inferd.engine.execution.prefill import run_prefill
+from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace
 from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
 from inferd_kernels.matmul import WARM_UP_ROWS
 from inferd_kernels.moe import WARM_UP_TOKENS
 
 
-def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> None:
+def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefill]:
     limits = space.plan.limits
     for index, attention in space.attention.items():
         if index != space.drafts_group:
@@ -28,11 +30,14 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> None:
     space.tables.zero_()
 
     torch.cuda.synchronize()
-    pool = torch.cuda.graph_pool_handle() if graphs else None
+    pool = GraphPool() if graphs else None
     with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
-        for size in reversed(limits.batch_sizes):  # Smaller graphs then reuse the larger ones' memory.
+        # From the largest down, so that the smaller ones reuse its memory.
+        short = [ShortPrefill(space, size, pool) for size in reversed(limits.short_prefill_sizes)] if pool else []
+        for size in reversed(limits.batch_sizes):
             decoder.warm_up(size, pool)
     torch.cuda.synchronize()
+    return short[::-1]
 
 
 def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
@@ -43,9 +48,5 @@ def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
         step.table_edits += [(group, row, block, 1) for group in space.attention for block in range(blocks_for(length))]
         ids = [token % space.plan.spec.vocab_size for token in range(length)]
         scored = ids if row == 1 and length <= BLOCK_TOKENS else []
-        step.chunks.append(
-            Chunk(
-                row=row, start=0, tokens=ids, state_source=0, state_slot=row, snapshots={}, samples=True, scored=scored
-            )
-        )
-    run_prefill(space, step)
+        step.chunks.append(Chunk(row=row, start=0, tokens=ids, state_slot=row, samples=True, scored=scored))
+    run_prefill(space, step, [])

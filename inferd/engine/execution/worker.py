@@ -14,6 +14,7 @@ from inferd.engine.execution.offload import Offload, kvd_groups
 from inferd.engine.execution.place import Place, ranks_share_a_gpu, usable_bytes
 from inferd.engine.execution.prefill import run_prefill
 from inferd.engine.execution.results import Pending
+from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.storage import LAYOUT_VERSION
 from inferd.engine.execution.warm_up import warm_up
 from inferd.engine.execution.workspace import Workspace
@@ -37,6 +38,7 @@ class Worker:
     def __init__(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
         self._resources = contextlib.ExitStack()
         self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
+        self._short_prefills: list[ShortPrefill] = []
         self.offload: Offload | None = None
         try:
             self._start(config, source, place, device)
@@ -54,7 +56,7 @@ class Worker:
     @torch.inference_mode()
     def launch(self, step: Prefill | Decode) -> Pending[StepResult]:
         if isinstance(step, Prefill):
-            return self._launched(step, run_prefill(self.space, step))
+            return self._launched(step, run_prefill(self.space, step, self._short_prefills))
         self.decoder.draft(step)
         self.decoder.verify(step)
         return self._launched(step, self.decoder.accept(step, Masks()))
@@ -116,7 +118,8 @@ class Worker:
         if device.type == "cuda":
             with torch.inference_mode():
                 over_gloo = place.size > 1 and ranks_share_a_gpu()
-                warm_up(self.space, self.decoder, graphs=not config.enforce_eager and not over_gloo)
+                graphs = not config.enforce_eager and not over_gloo
+                self._short_prefills = warm_up(self.space, self.decoder, graphs)
         for index, attention in self.space.attention.items():
             log.info("Attention for the group %s: %s", plan.spec.groups[index].name, attention.description)
         patience_s = _SHARED_ATTACH_S if config.kvd_dir else _PRIVATE_ATTACH_S

@@ -7,18 +7,22 @@ import numpy as np
 import torch
 import torch.distributed
 
-from inferd.engine.commands import Join, Masks, Step
+from inferd.engine.commands import Chunk, Join, Masks, Step
 from inferd.engine.planning import Plan
 from inferd.models.cache_groups import AttentionGroup
 from inferd.models.family import Model
 from inferd_kernels.attention import PagedAttention
-from inferd_kernels.gdn import GatedDeltaNet
+from inferd_kernels.gdn import GatedDeltaNet, GdnSequence
 from inferd_kernels.sampling import RowSettings, Sampler
 
 
 def aligned_length(length: int) -> int:
     """Keeps int32 rows 16-byte aligned. Triton would compile a kernel again for a pointer that is not."""
     return -(-length // 4) * 4
+
+
+def gdn_sequence(chunk: Chunk) -> GdnSequence:
+    return GdnSequence(chunk.start, len(chunk.tokens), chunk.state_source, chunk.state_slot, chunk.snapshots)
 
 
 class Workspace:

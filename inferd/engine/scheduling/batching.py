@@ -14,8 +14,8 @@ from inferd.models.cache_groups import BLOCK_TOKENS
 _OWN_TAIL_TOKENS = 1024
 """From this length on, a prompt's tail after its resume point is a chunk of its own. A restored run computes just that
 chunk, with the same kernels on the same shapes, so it agrees to the bit. Below it, the extra pass would show."""
-_CUT_MULTIPLES = (1024, BLOCK_TOKENS)
-"""Where a prompt is best cut: the fastest attention kernel takes whole runs of 1,024 tokens."""
+_CUT_MULTIPLES = (2048, BLOCK_TOKENS)
+"""Where a prompt is best cut: the fastest attention kernel takes whole runs of 2,048 tokens."""
 
 
 @dataclass
@@ -41,9 +41,9 @@ class Batch:
         bits: list[np.ndarray] = []
         rows: list[int] = []
         for entry, drafted in zip(self.entries, drafts, strict=True):
-            if entry.samples and entry.seq.matcher and entry.seq.phase is not Phase.ENDED:
-                rows += range(len(bits), len(bits) + len(drafted) + 1)
-                bits += list(entry.seq.matcher.masks(drafted))
+            if entry.samples and (allowed := entry.seq.allowed_tokens(drafted)) is not None:
+                rows += range(len(bits), len(bits) + len(allowed))
+                bits += list(allowed)
             elif entry.samples:
                 rows += [-1] * (len(drafted) + 1)
         return Masks(np.array(bits, np.int32).tobytes(), rows)

@@ -70,11 +70,13 @@ class Scheduler:
             home.ahead -= entry.tokens
             self.cache.release_state(entry.state_source)
             output = None
-            if seq.phase is Phase.ENDED or not result.finite[index]:
+            if not result.finite[index]:
+                seq.error = "the model's output was not finite"
+            if seq.phase is Phase.ENDED or seq.error:
                 if isinstance(batch.step, Prefill):
                     self.cache.release_state(*entry.snapshots.values())
                 if seq.phase is not Phase.ENDED:
-                    output = Output(seq.request.id, [], "error", "the model's output was not finite")
+                    output = Output(seq.request.id, [], "error", seq.error)
             else:
                 output = self._advance(batch.step, entry, result, index)
             if output:

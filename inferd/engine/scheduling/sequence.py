@@ -2,15 +2,14 @@
 
 import enum
 import secrets
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from inferd.engine.commands import Join
 from inferd.engine.messages import Logprobs, Request
 from inferd.models.cache_groups import BLOCK_TOKENS
+from inferd.text.grammar import GrammarError, Matcher
 from kvd.client import KEY_BYTES, chain_keys
-
-if TYPE_CHECKING:
-    from inferd.text.grammar import Matcher
 
 
 class Phase(enum.Enum):
@@ -86,9 +85,11 @@ class Sequence:
     home: Residence
     """Set while it is admitted."""
 
-    def __init__(self, request: Request, root: bytes, matcher: "Matcher | None") -> None:
+    def __init__(self, request: Request, root: bytes, matcher: Matcher | None) -> None:
         self.request = request
         self.matcher = matcher
+        self.error: str | None = None
+        """Ends the request when its step is committed."""
         self.seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
         self.phase = Phase.WAITING
         self.tokens = list(request.prompt)
@@ -134,6 +135,16 @@ class Sequence:
         if len(self.tokens) >= (known + 1) * BLOCK_TOKENS:
             chain = chain_keys(self.parent_key(known), self.tokens[known * BLOCK_TOKENS :], BLOCK_TOKENS)
             self.keys += [chain[at : at + KEY_BYTES] for at in range(0, len(chain), KEY_BYTES)]
+
+    def allowed_tokens(self, drafts: list[int]) -> np.ndarray | None:
+        """The grammar's masks before each draft and after the last, if a grammar applies."""
+        if self.matcher is None or self.phase is Phase.ENDED:
+            return None
+        try:
+            return self.matcher.masks(drafts)
+        except GrammarError as error:
+            self.error = str(error)
+            return None
 
     def keep_only(self, generated: int) -> None:
         del self.tokens[len(self.request.prompt) + generated :]

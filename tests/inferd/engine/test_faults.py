@@ -84,12 +84,12 @@ def test_nothing_is_kept_from_a_step_that_was_not_finite(device, kvd):
     healthy = [token or 1 for token in tiny.prompt(4, 200)]
     broken = [*healthy[100:], *healthy[:50], 0, *healthy]
     with running("qwen3_5", kvd, device=device, max_num_batched_tokens=128) as driver:
-        model = driver.engine.worker.space.model
-        forward = model.forward
-        model.forward = lambda tokens, batch: forward(tokens, batch).masked_fill(tokens[:, None] == 0, np.nan)
+        embeddings = driver.engine.worker.space.model.vocabulary.embed.table
+        sound = embeddings[0].clone()
+        embeddings[0] = np.nan
         failed, fine = driver.generate_all([broken, healthy], 1, cache_salt=device, resume_points=[128, 1000])
         assert (failed.finish, failed.tokens, "not finite" in failed.error) == ("error", [], True)
         assert fine.tokens == tiny.greedy("qwen3_5", healthy, 1)
-        model.forward = forward
+        embeddings[0] = sound
         driver.poison()
         assert driver.generate(broken, 1, cache_salt=device).cached == {"ram": 128}

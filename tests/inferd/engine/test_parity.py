@@ -79,10 +79,14 @@ def test_prompt_logprobs_cover_a_cached_prompt_too(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["auto", "flashinfer"])
 @pytest.mark.parametrize("name", tiny.WIDE_NAMES)
-def test_bf16_at_real_head_sizes(name, kvd):
-    prompts = [tiny.prompt(20 + index, length) for index, length in enumerate([1500, 64, 333])]
-    with running(name, kvd, device="cuda", dtype="bfloat16", max_num_batched_tokens=1024) as driver:
+def test_bf16_at_real_head_sizes(name, backend, kvd):
+    prompts = [tiny.prompt(len(backend) * 20 + index, length) for index, length in enumerate([1500, 64, 333])]
+    settings = {"dtype": "bfloat16", "max_num_batched_tokens": 1024, "attention_backend": backend}
+    with running(name, kvd, device="cuda", **settings) as driver:
+        for attention in driver.engine.worker.space.attention.values():
+            assert backend == "auto" or "FlashInfer fa" in attention.description
         runs = []
         for cached in ([{}, {}, {}], [{"ram": 1472}, {}, {"ram": 320}]):
             driver.poison()

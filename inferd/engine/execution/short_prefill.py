@@ -1,0 +1,53 @@
+"""The forward pass over one short chunk, as a CUDA graph.
+
+What remains of a prompt after a hit is so short that Python takes longer to launch its kernels than they take to run.
+"""
+
+import numpy as np
+import torch
+
+from inferd.engine.commands import Chunk
+from inferd.engine.execution.graphs import GraphPool
+from inferd.engine.execution.workspace import Workspace, gdn_sequence
+from inferd.models.batch import Batch
+from inferd.models.cache_groups import BLOCK_TOKENS
+
+
+class ShortPrefill:
+    """A chunk is padded to `size`. Like rejected drafts, the padding's keys and values land past the sequence's end."""
+
+    def __init__(self, space: Workspace, size: int, pool: GraphPool) -> None:
+        self._space, self._size = space, size
+        self._inputs = torch.zeros(3, size, dtype=torch.int32, device=space.device)
+        """Tokens, positions, and the row."""
+        self._gdn = space.gdn.padded_prefill(size) if space.gdn else None
+        self._assign(Chunk(row=0, start=0, tokens=[0] * size))
+        self._forward()
+        with pool.capture() as self._graph:
+            self._hidden = self._forward()
+
+    def takes(self, chunk: Chunk) -> bool:
+        within_table = chunk.start + self._size <= self._space.plan.limits.max_blocks * BLOCK_TOKENS
+        return len(chunk.tokens) <= self._size and chunk.start % BLOCK_TOKENS == 0 and within_table
+
+    def forward(self, chunk: Chunk) -> torch.Tensor:
+        """The hidden states are good until the next graph runs."""
+        self._assign(chunk)
+        self._graph.replay()
+        return self._hidden[: len(chunk.tokens)]
+
+    def _assign(self, chunk: Chunk) -> None:
+        tokens = np.resize(chunk.tokens, self._size)
+        inputs = np.stack([tokens, chunk.start + np.arange(self._size), np.full(self._size, chunk.row)])
+        self._inputs.copy_(self._space.staged(inputs), non_blocking=True)
+        if self._gdn:
+            self._gdn.assign(gdn_sequence(chunk))
+
+    def _forward(self) -> torch.Tensor:
+        space, (tokens, positions, rows) = self._space, self._inputs
+        attention = {
+            space.plan.spec.groups[index].name: paged.decode(rows[:1], positions[:1], self._size)
+            for index, paged in space.attention.items()
+            if index != space.drafts_group
+        }
+        return space.model.forward(tokens, Batch(positions, attention, self._gdn))
