@@ -63,8 +63,10 @@ class _Store:
     def run(self, batches: list[Batch]) -> None:
         try:
             for batch in batches:
+                # Asked for two copies ahead, so that even a slow eviction leaves no gap on the bus.
+                request, answer = self._session.connection.ask(batch.request)
                 self._commit_copies(leave=1)
-                self._start_copy(batch)
+                self._start_copy(batch, request, answer.result())
         finally:
             self._commit_copies()
 
@@ -72,10 +74,7 @@ class _Store:
         replies = [commit.result() for commit in self._commits]
         return sum(reply.visible for reply in replies if isinstance(reply, protocol.Committed))
 
-    def _start_copy(self, batch: Batch) -> None:
-        connection = self._session.connection
-        request, answer = connection.ask(batch.request)
-        reply = answer.result()
+    def _start_copy(self, batch: Batch, request: int, reply: protocol.Reply | None) -> None:
         if not isinstance(reply, protocol.Reserved) or not reply.objects.indices:
             return
         try:
@@ -85,7 +84,7 @@ class _Store:
             job = placement.job(np.arange(len(rows)), keys[rows], batch.slots[rows])
             self._copies.append((batch.layout, request, self._copier.store(job, self._after)))
         except Exception:
-            connection.release(request)
+            self._session.connection.release(request)
             raise
 
     def _commit_copies(self, leave: int = 0) -> None:
