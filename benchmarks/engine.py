@@ -100,7 +100,8 @@ def decode_step(engine: Engine, seqs: int, profile: bool) -> tuple[float, float]
     space, launch = engine.worker.space, engine.worker.launch
     for tensors in space.storage:
         for tensor in tensors.values():
-            tensor.normal_(std=0.1)
+            for layer in tensor:  # torch draws no random numbers in fp8.
+                layer.copy_(torch.randn_like(layer, dtype=torch.bfloat16).mul_(0.1))
     spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def timed(step: Prefill | Decode) -> Pending:

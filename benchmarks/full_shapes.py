@@ -1,6 +1,6 @@
 """Full-size models with random weights, each answering cold and again from kvd. All of them fit an H200.
 
-python -m benchmarks.full_shapes [CASE ...]
+python -m benchmarks.full_shapes [CASE ...] [--layers N] [--tokens N] [--flags='FLAGS FOR INFERD']
 """
 
 import argparse
@@ -9,7 +9,7 @@ import random
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks import shapes
 from inferd.bench.client import Endpoint, Timing
@@ -86,21 +86,31 @@ async def check(url: str, case: Case) -> str:
     )
 
 
-def run(case: Case) -> str:
+def run(case: Case, layers: int | None) -> str:
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--load-format dummy --skip-tokenizer-init --kv-offloading-size {case.pool_gib} {case.flags}"
         start = time.perf_counter()
-        with ServerProcess([str(shapes.write(case.shape, folder)), *flags.split()], echo=True) as server:
+        with ServerProcess([str(shapes.write(case.shape, folder, layers)), *flags.split()], echo=True) as server:
             return f"ready after {time.perf_counter() - start:.0f} s; {asyncio.run(check(server.url, case))}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
+    parser.add_argument("--layers", type=int, help="run only the model's first layers")
+    parser.add_argument("--tokens", type=int, help="the prompt's length, in place of the case's own")
+    parser.add_argument("--flags", default="", help="more flags for inferd serve")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"there is no case {min(unknown)!r}")
     failures = 0
-    for name, case in [(name, CASES[name]) for name in parser.parse_args().cases or CASES]:
+    for name in arguments.cases or CASES:
+        case = CASES[name]
+        case = replace(
+            case, flags=f"{case.flags} {arguments.flags}", prompt_tokens=arguments.tokens or case.prompt_tokens
+        )
         try:
-            print(f"passed {name}: {run(case)}", flush=True)
+            print(f"passed {name}: {run(case, arguments.layers)}", flush=True)
         except Exception as error:
             failures += 1
             print(f"FAILED {name}: {error!r:.500}", flush=True)

@@ -15,9 +15,9 @@ from unittest import mock
 
 import torch
 
-from benchmarks.shapes import SHAPES
+from benchmarks import shapes
 
-PATTERN_LAYERS = 4
+WARM_UP_LAYERS = 4
 
 
 def prefill_seconds(tokens: int = 32_768, shape: str = "Qwen3.5-27B", autotune: bool = False) -> float:
@@ -27,14 +27,11 @@ def prefill_seconds(tokens: int = 32_768, shape: str = "Qwen3.5-27B", autotune: 
     """
     if find_spec("fla") is None:
         raise SystemExit("the peer needs flash-linear-attention: pip install fla-core")
-    settings = SHAPES[shape]["text_config"]
-    # The first layers launch the same kernels as all others.
-    first_layers = {"num_hidden_layers": PATTERN_LAYERS, "layer_types": settings["layer_types"][:PATTERN_LAYERS]}
     with ExitStack() as stack:
         if not autotune:
             stack.enter_context(_one_candidate())
-        for config in (settings | first_layers, settings):
-            seconds = time_pass(config, tokens)
+        for layers in (WARM_UP_LAYERS, None):
+            seconds = time_pass(shapes.config(shape, layers)["text_config"], tokens)
             gc.collect()
     torch.cuda.empty_cache()
     return seconds

@@ -4,6 +4,7 @@ python benchmarks/shapes.py Qwen3.5-27B /tmp/qwen && inferd serve /tmp/qwen --lo
 """
 
 import argparse
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -94,11 +95,21 @@ SHAPES: dict[str, Config] = {
 }
 
 
-def write(name: str, folder: Path | str) -> Path:
+def config(name: str, layers: int | None = None) -> Config:
+    """With `layers`, only the first so many, which launch the same kernels as the whole model."""
+    settings = copy.deepcopy(SHAPES[name])
+    if layers:
+        text = settings.get("text_config", settings)
+        text["num_hidden_layers"] = layers
+        del text.get("layer_types", [])[layers:]
+    return settings
+
+
+def write(name: str, folder: Path | str, layers: int | None = None) -> Path:
     """Makes `folder` a model folder with that shape's config.json, and returns it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(SHAPES[name], indent=1))
+    (folder / "config.json").write_text(json.dumps(config(name, layers), indent=1))
     return folder
 
 

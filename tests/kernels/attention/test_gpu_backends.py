@@ -61,6 +61,11 @@ def test_decode_of_unequal_sequences(shape, query_len):
     check_decode(shape, [0, 62, 63, 64, 20000, 1300], query_len)
 
 
+@every_model
+def test_a_short_prefill_as_one_long_decode_step(shape):
+    check_decode(shape, [16320], 192)
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [

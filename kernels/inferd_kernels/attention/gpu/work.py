@@ -116,8 +116,8 @@ def _decode_work_kernel(
     table_row = tl.load(rows_ptr + sequence, real, 0)
     first_row = sequence * query_len * GROUP + row_offset
     rows = tl.minimum(tile_rows, query_len * GROUP - row_offset)
-    begin = tl.maximum(start - WINDOW + 1 if WINDOW > 0 else tl.zeros_like(start), first_key)
-    end = tl.minimum(start + query_len, key_limit)
+    begin = tl.maximum(start + row_offset // GROUP - WINDOW + 1 if WINDOW > 0 else tl.zeros_like(start), first_key)
+    end = tl.minimum(start + tl.cdiv(row_offset + rows, GROUP), key_limit)
     pages = tl.where(real, tl.maximum(1, tl.cdiv(end, _PAGE) - begin // _PAGE), 0)
 
     total = tl.sum(pages)
@@ -166,9 +166,11 @@ def decode_work(
     slots = waves * wave
     pieces = table.new_empty((slots + tiles - 1, PIECE_FIELDS.value))
     merges = table.new_empty((min(tiles, slots // 2), MERGE_FIELDS.value))
+    # One compiled kernel serves every decode batch. Longer queries come alone, and must not be sized for a full one.
+    most_tiles = tiles if query_len > limits.max_query else max(tiles, limits.max_seqs * tiles_each)
     _decode_work_kernel[(pieces.shape[0],)](
         rows, starts, pieces, merges, sequences, query_len, first_key, table.shape[1] * PAGE_TOKENS,
         wave, waves, merges.shape[0], tiling.rows,
-        shape.group, shape.window, triton.next_power_of_2(max(128, max(sequences, limits.max_seqs) * tiles_each)),
+        shape.group, shape.window, triton.next_power_of_2(max(128, most_tiles)),
     )  # fmt: skip
     return Work(tiling, pieces, merges, slots, min(tiling.rows, query_len * shape.group), gaps=True)
