@@ -63,6 +63,13 @@ async def in_a_crowd(endpoint: Endpoint, prompt: list[int]) -> Timing:
     return await main
 
 
+async def in_a_mix(endpoint: Endpoint) -> None:
+    """Other lengths and settings, alone and together, none of which should meet a kernel that is not compiled yet."""
+    settings = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "presence_penalty": 0.5, "logprobs": 2}
+    for lengths in ([1], [70], [500], [3, 17, 40], [129, 400, 33, 2, 64]):
+        await asyncio.gather(*(endpoint.complete(text(length), 4, **settings) for length in lengths))
+
+
 async def cold_and_restored(endpoint: Endpoint, length: int, crowded: bool) -> tuple[Timing, Timing]:
     prompt, replies = text(length), []
     for cached in ({}, {"ram": (length - 1) // 64 * 64}):
@@ -77,6 +84,7 @@ async def check(url: str, case: Case) -> str:
     async with Endpoint(url) as endpoint:
         cold, restored = await cold_and_restored(endpoint, case.prompt_tokens, crowded=False)
         assert restored.tokens == cold.tokens, (cold.tokens, restored.tokens)
+        await in_a_mix(endpoint)
         if case.crowded:  # Other batch shapes round differently in bf16, so these tokens are not compared.
             await cold_and_restored(endpoint, case.prompt_tokens, crowded=True)
     return (
@@ -91,7 +99,8 @@ def run(case: Case, layers: int | None) -> str:
         flags = f"--load-format dummy --skip-tokenizer-init --kv-offloading-size {case.pool_gib} {case.flags}"
         start = time.perf_counter()
         with ServerProcess([str(shapes.write(case.shape, folder, layers)), *flags.split()], echo=True) as server:
-            return f"ready after {time.perf_counter() - start:.0f} s; {asyncio.run(check(server.url, case))}"
+            report = f"ready after {time.perf_counter() - start:.0f} s; {asyncio.run(check(server.url, case))}"
+        return f"{report}; {server.log.count('compiled after the start')} kernels compiled late"
 
 
 def main() -> int:

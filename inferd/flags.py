@@ -191,7 +191,7 @@ _FLAGS = [
         type=Parsed("json", _speculative_tokens),
         help='{"method":"mtp","num_speculative_tokens":K}',
     ),
-    option("--max-model-len", type=TOKENS, help="Prompt plus reply.  [default: the model's]"),
+    option("--max-model-len", type=TOKENS, help="Prompt plus reply.  [default: the model's, or what fits]"),
     option("--max-num-seqs", type=COUNT, default=256, metavar="N", show_default=True, help="The largest batch."),
     option("--max-num-batched-tokens", type=TOKENS, help="The most tokens in one step."),
     option("--gpu-memory-utilization", type=Parsed("share", _share), default=0.9, show_default=True),

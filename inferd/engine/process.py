@@ -10,6 +10,7 @@ import zmq
 
 from inferd.config import EngineConfig
 from inferd.engine.engine import POLL_S, Engine
+from inferd.engine.execution.warm_up import report_late_compiles
 from inferd.engine.lifeline import fail, set_up_process
 from inferd.engine.messages import Answer, GetStats, Outputs, Request, ResetPrefixCache, Shutdown, Stop, ToEngine
 from inferd.errors import StartupError
@@ -19,6 +20,8 @@ def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
     set_up_process(quiet=False)
     try:
         engine = Engine(config)
+        if engine.info.device == "cuda":
+            report_late_compiles()
         gc.freeze()  # A full collection over the libraries' objects would stall a step for tens of milliseconds.
         link.send(msgspec.msgpack.encode(engine.info))
         _run(engine, link)

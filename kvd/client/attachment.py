@@ -138,6 +138,6 @@ class Attachment:
         if reason != self._complaint and not self._closing.is_set():
             # An engine may well start before its daemon.
             starting = self._complaint is None and reason == "the daemon is not running"
-            level = logging.INFO if starting else logging.WARNING
+            level = logging.DEBUG if starting else logging.WARNING
             _log.log(level, "no kvd at %s (%s); going on without it until it answers", self._directory, reason)
             self._complaint = reason

@@ -1,5 +1,7 @@
 """Runs every kind of step once before serving, so that no request meets a compile or runs out of memory."""
 
+import logging
+
 import torch
 
 from inferd.engine.commands import Chunk, Prefill
@@ -11,6 +13,8 @@ from inferd.engine.execution.workspace import Workspace
 from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
 from inferd_kernels.matmul import WARM_UP_ROWS
 from inferd_kernels.moe import WARM_UP_TOKENS
+
+log = logging.getLogger("inferd")
 
 
 def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefill]:
@@ -38,6 +42,13 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
             decoder.warm_up(size, pool)
     torch.cuda.synchronize()
     return short[::-1]
+
+
+def report_late_compiles() -> None:
+    """From now on, logs every kernel that the warm-up missed, since a request waits while it compiles or loads."""
+    from triton import knobs
+
+    knobs.compilation.listener = lambda src, **_: log.warning("The kernel %s was compiled after the start.", src.name)
 
 
 def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
