@@ -51,11 +51,18 @@ def columns_among_nan(rows, inputs, dtype):
 def test_kernel_matches_the_dequantised_product(kind, outputs, inputs, block, activation, rows):
     weight = random_weight(kind, outputs, inputs, device=DEVICE, block=block)
     x = columns_among_nan(rows, inputs, torch.float32)
-    tiling = linear_tiling(describe(weight)[1], rows, x.dtype, x.device, False)
+    tiling = linear_tiling(describe(weight)[1], rows, x.dtype, x.device, False, gated=bool(activation))
     if DEVICE == "cpu":  # The interpreter takes as long for a wide program as for a thin one.
         tiling = tiling._replace(outputs=32)
     actual = kernel.launch(x, weight, activation, tiling)
     assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_row_through_a_narrow_gate_with_the_tiling_that_is_chosen(kind):
+    weight = random_weight(kind, 16, 128, dtype=torch.float16, device=DEVICE)
+    x = columns_among_nan(1, 128, torch.float16)
+    assert relative_error(kernel.product(x, weight, "silu"), reference(x, weight, "silu")) < TOLERANCE[x.dtype]
 
 
 def test_patches_of_row_tiles_cover_every_output():

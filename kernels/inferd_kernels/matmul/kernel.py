@@ -78,5 +78,6 @@ def product(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
     elif fp8 and isinstance(weight, Fp8) and suits_cublas(weight):
         out = cublas_linear(x, weight)
     else:
-        return launch(x, weight, activation, linear_tiling(layout, x.shape[0], x.dtype, x.device, fp8), fp8)
+        tiling = linear_tiling(layout, x.shape[0], x.dtype, x.device, fp8, gated=activation is not None)
+        return launch(x, weight, activation, tiling, fp8)
     return gated_activation(out, activation) if activation else out

@@ -47,10 +47,13 @@ def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.dev
     return tiling._replace(stages=min(tiling.stages, room // (weight_bytes + tiling.rows * row_bytes)))
 
 
-def linear_tiling(layout: Layout, rows: int, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
+def linear_tiling(
+    layout: Layout, rows: int, dtype: torch.dtype, device: torch.device, fp8: bool, gated: bool = False
+) -> Tiling:
+    """With `gated`, a program needs a gate's output and its up output."""
     if rows == 1:
         if layout.outputs < 1024:
-            return Tiling(1, 1, vector_words(layout, 2048), 4, 1, 4096)
+            return Tiling(1, 2 if gated else 1, vector_words(layout, 2048), 4, 1, 4096)
         if layout.kind == "fp8" and layout.outputs < 4096:
             return Tiling(1, 4, vector_words(layout, 4096), 8, 1, 4096)
         if layout.kind == "dense":
