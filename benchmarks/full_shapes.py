@@ -74,7 +74,7 @@ async def cold_and_restored(endpoint: Endpoint, length: int, crowded: bool) -> t
     prompt, replies = text(length), []
     for cached in ({}, {"ram": (length - 1) // 64 * 64}):
         await endpoint.reset_prefix_cache()
-        reply = await (in_a_crowd(endpoint, prompt) if crowded else endpoint.complete(prompt, REPLY_TOKENS))
+        reply = await (in_a_crowd(endpoint, prompt) if crowded else endpoint.complete(prompt, REPLY_TOKENS, logprobs=0))
         assert (reply.cached_by_tier, len(reply.tokens)) == (cached, REPLY_TOKENS), reply
         replies.append(reply)
     return replies[0], replies[1]
@@ -84,13 +84,17 @@ async def check(url: str, case: Case) -> str:
     async with Endpoint(url) as endpoint:
         cold, restored = await cold_and_restored(endpoint, case.prompt_tokens, crowded=False)
         assert restored.tokens == cold.tokens, (cold.tokens, restored.tokens)
+        assert len(cold.logprobs) == REPLY_TOKENS and restored.logprobs == cold.logprobs, (
+            cold.logprobs,
+            restored.logprobs,
+        )
         await in_a_mix(endpoint)
         if case.crowded:  # Other batch shapes round differently in bf16, so these tokens are not compared.
             await cold_and_restored(endpoint, case.prompt_tokens, crowded=True)
     return (
         f"{case.prompt_tokens:,} tokens: first token after {cold.first_token_s * 1e3:.0f} ms cold and "
-        f"{restored.first_token_s * 1e3:.0f} ms from kvd; the same {REPLY_TOKENS} tokens ({len(set(cold.tokens))} "
-        f"distinct), {1e3 * (restored.inter_token_s or 0):.1f} ms each"
+        f"{restored.first_token_s * 1e3:.0f} ms from kvd; the same {REPLY_TOKENS} tokens and logprobs, "
+        f"{1e3 * (restored.inter_token_s or 0):.1f} ms each"
     )
 
 

@@ -25,6 +25,8 @@ class Timing:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     """Only with `return_token_ids`, or from an inferd that has no tokenizer."""
+    logprobs: list[float] = field(default_factory=list)
+    """Only for a completion that asks for them."""
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -46,6 +48,7 @@ class Timing:
             delta = choice.get("delta") or {}
             self.text += choice.get("text") or delta.get("content") or ""
             self.tokens += choice.get("token_ids") or ()
+            self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or ()
             # Some servers send the role at once, before any token.
             if not delta.get("role") or choice.get("finish_reason") or any(v for k, v in delta.items() if k != "role"):
                 self.arrivals_s.append(arrival_s)

@@ -152,7 +152,7 @@ class Admission:
     def _start(self, seq: Sequence, hit: Hit) -> None:
         home, request = seq.home, seq.request
         seq.phase = Phase.PREFILL
-        home.computed = home.resumed_at = hit.blocks * BLOCK_TOKENS
+        home.computed = hit.blocks * BLOCK_TOKENS
         self._publisher.arrived(seq, hit)
         if not seq.generated:
             seq.prompt_logprobs = []

@@ -11,9 +11,6 @@ from inferd.engine.scheduling.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.models.cache_groups import BLOCK_TOKENS
 
-_OWN_TAIL_TOKENS = 1024
-"""From this length on, a prompt's tail after its resume point is a chunk of its own. A restored run computes just that
-chunk, with the same kernels on the same shapes, so it agrees to the bit. Below it, the extra pass would show."""
 _CUT_MULTIPLES = (2048, BLOCK_TOKENS)
 """Where a prompt is best cut: the fastest attention kernel takes whole runs of 2,048 tokens."""
 
@@ -106,16 +103,14 @@ class Batcher:
     def _chunk(self, seq: Sequence, budget: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
         home = seq.home
         start = home.computed + home.ahead
-        end = min(len(seq.tokens), start + budget)
-        tail = max(seq.resume_blocks, default=0) * BLOCK_TOKENS
-        if start < tail < end and tail - home.resumed_at >= _OWN_TAIL_TOKENS:
-            end = tail
+        tail = next((tail for tail in seq.tails if tail > start), len(seq.tokens))
+        end = min(tail, start + budget)
         if end > (reach := self._cache.reach(home)):
             if reach <= start:
                 self.short_of_pages |= not home.steps_in_flight
                 return None
             end = reach
-        if end < len(seq.tokens) and end != tail:
+        if end != tail:
             cuts = [end - end % multiple for multiple in _CUT_MULTIPLES if end - end % multiple > start]
             if not cuts and step.chunks:
                 return None

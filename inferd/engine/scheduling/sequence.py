@@ -45,7 +45,6 @@ class Residence:
         self.state_source = 0
         """Where the next chunk reads its state: 0 for zeros, a held snapshot, or `state_slot`."""
 
-        self.resumed_at = 0
         self.computed = 0
         """Tokens whose cache entries come from finished steps."""
         self.ahead = 0
@@ -126,6 +125,15 @@ class Sequence:
         last = len(self.request.prompt) - 1
         points = [last] if self.request.resume_points is None else self.request.resume_points
         return sorted({min(point, last) // BLOCK_TOKENS for point in points} - {0})
+
+    @property
+    def tails(self) -> list[int]:
+        """The positions at which a repeat of this prompt may resume, ascending. A chunk starts at each of them.
+
+        The repeat then launches the same kernels on the same shapes, so that it agrees with this run to the bit.
+        """
+        last = (len(self.request.prompt) - 1) // BLOCK_TOKENS
+        return [blocks * BLOCK_TOKENS for blocks in (*self.resume_blocks[-1:], last)]
 
     def parent_key(self, block: int) -> bytes:
         return self.keys[block - 1] if block else self._root

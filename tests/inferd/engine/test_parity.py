@@ -98,8 +98,21 @@ def test_bf16_at_real_head_sizes(name, backend, kvd):
             torch.testing.assert_close(got, expected[range(70), reply.tokens], atol=BF16_LOGPROB_TOLERANCE, rtol=0)
             torch.testing.assert_close(got, expected.max(-1).values, atol=BF16_LOGPROB_TOLERANCE, rtol=0)
 
-        # Alone, a long prompt's restored run repeats its cold run to the bit.
-        cold = driver.generate(prompts[0], 70, logprobs=2, cache_salt="alone")
-        driver.poison()
-        restored = driver.generate(prompts[0], 70, logprobs=2, cache_salt="alone")
-        assert (cold.cached, restored.cached, restored.logprobs) == ({}, {"ram": 1472}, cold.logprobs)
+        check_repeats_agree_to_the_bit(driver, prompts[0])
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "gemma4"])
+def test_alone_a_repeated_prompt_agrees_to_the_bit(name, kvd):
+    with running(name, kvd, dtype="bfloat16") as driver:
+        check_repeats_agree_to_the_bit(driver, tiny.prompt(12, 700))
+
+
+def check_repeats_agree_to_the_bit(driver, text):
+    """Short and long, cold and continued, and with a chat's generation prompt across a block edge."""
+    for length, points in ((100, None), (333, None), (450, [445]), (len(text), None)):
+        replies = []
+        for _ in range(2):
+            driver.poison()
+            replies.append(driver.generate(text[:length], 5, logprobs=2, cache_salt="alone", resume_points=points))
+        first, repeat = replies
+        assert repeat.cached["ram"] > first.cached.get("ram", 0) and repeat.logprobs == first.logprobs
