@@ -123,14 +123,26 @@ class Eviction:
         They take at most one object more than `pages`, and may take less: call again until there is room. Among
         near equals, those in `arena` go first. Rows where the column `spare` is not zero are passed over.
         """
-        ranked, ranked_at = self._ranked.get(namespace, (NO_ROWS, 0))
-        ranked = ranked[self._evictable(ranked, spare) & (self._catalog.used_at[ranked] <= ranked_at)]
+        ranked, ranked_at = self._still_ranked(namespace, spare)
         if not len(ranked):
             ranked, ranked_at = self._rank(pages, namespace, spare), self.clock
         self._ranked[namespace] = ranked, ranked_at
         if arena is not None and (local := self._catalog.arena[ranked] == arena).any():
             ranked = ranked[local]
         return ranked[: np.searchsorted(np.cumsum(self._catalog.pages(ranked)), pages) + 1]
+
+    def prepare(self, pages: int) -> None:
+        """Rank now if evicting so many pages would have to, so that `victims` need not."""
+        if self._catalog.pages(self._still_ranked(None, None)[0]).sum() < pages:
+            self._ranked[None] = self._rank(pages, None, None), self.clock
+
+    def rank_anew(self) -> None:
+        """Objects were lost out of turn, so those that needed them may be worth nothing now."""
+        self._ranked.clear()
+
+    def _still_ranked(self, namespace: str | None, spare: np.ndarray | None) -> tuple[np.ndarray, int]:
+        ranked, ranked_at = self._ranked.get(namespace, (NO_ROWS, 0))
+        return ranked[self._evictable(ranked, spare) & (self._catalog.used_at[ranked] <= ranked_at)], ranked_at
 
     def _evictable(self, rows: np.ndarray, spare: np.ndarray | None) -> np.ndarray:
         catalog = self._catalog

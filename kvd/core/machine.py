@@ -256,6 +256,8 @@ class Machine:
             level.pump(now_s)
         if self._poll_tiers():
             self._answer_fetches()
+        if not (len(self.reservations) or self._reserving or self._promotions.windows or self._unrecorded):
+            self.store.prepare_eviction()
         if now_s - self._chores_s >= _CHORES_S:
             self._chores_s = now_s
             self._do_chores()

@@ -49,6 +49,7 @@ class RamStore:
         self.quota_bytes: dict[str, int] = {}
         self.counters: Counter[str] = Counter()
         self._next_hint = 0
+        self._largest_request_pages = 0  # since `prepare_eviction`
 
     @property
     def free_pages(self) -> int:
@@ -76,9 +77,16 @@ class RamStore:
             count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
             count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
         pages = count * group.pages
+        self._largest_request_pages = max(self._largest_request_pages, pages)
         while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
             pass
         return min(count, self.free_pages // group.pages)
+
+    def prepare_eviction(self) -> None:
+        """For a quiet moment: if a request like the last ones would have to evict, rank its victims now."""
+        pages, self._largest_request_pages = self._largest_request_pages, 0
+        if pages and not self.growing and self._shortfall(pages) > 0:
+            self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
 
     def fit_quota(self, namespace: str, more_pages: int = 0, spare: np.ndarray | None = None) -> int:
         """Evict until the namespace has room for so much more, if that can be done. Returns the room that it has."""
@@ -95,7 +103,7 @@ class RamStore:
         rows = self.eviction.victims(pages, namespace, arena if len(self.spaces) > 1 else None, spare)
         self.counters["evicted_objects"] += len(rows)
         self.counters["evicted_bytes"] += int(self.catalog.pages(rows).sum()) * PAGE_BYTES
-        self.drop(rows)
+        self._drop(rows)
         return len(rows) > 0
 
     def allocate(self, group_id: int, count: int, arena: int | None, **columns: np.ndarray | int) -> np.ndarray:
@@ -170,6 +178,11 @@ class RamStore:
 
     def drop(self, rows: np.ndarray) -> None:
         """Forget visible objects. The space of those that are held comes free with their last release."""
+        if len(rows):
+            self.eviction.rank_anew()
+        self._drop(rows)
+
+    def _drop(self, rows: np.ndarray) -> None:
         rows = np.unique(rows[self.catalog.state[rows] == VISIBLE])
         self.catalog.hide(rows)
         self.table.erase(rows)

@@ -249,3 +249,15 @@ def test_a_header_table_that_cannot_grow_costs_stores_and_then_heals():
     assert client.put(chain("second", 4)) == 0 and client.put(chain("second", 4)) == 4
     assert client.status().counters["table_full"] == 1
     rig.audit(idle=True)
+
+
+def test_a_full_pool_is_ranked_between_stores_and_loses_nothing_by_it(monkeypatch):
+    rig = Rig(pages=256)
+    client, eviction = rig.client(), rig.store.eviction
+    for number in range(8):
+        client.put(chain(number, 8))
+    assert (len(rig.visible()), rig.store.counters["evicted_objects"]) == (64, 0)
+
+    monkeypatch.setattr(eviction, "_rank", lambda *_: pytest.fail("a store had to wait for a ranking"))
+    assert len(client.reserve(chain("next", 8))[1]) == 8
+    assert [len(client.lookup(chain(number, 8)).positions) // 4 for number in (0, 7)] == [0, 8]
