@@ -24,7 +24,7 @@ from inferd.config import EngineConfig
 from inferd.engine.commands import Decode, Prefill
 from inferd.engine.engine import POLL_S, Engine
 from inferd.engine.execution.results import Pending
-from inferd.engine.messages import Request
+from inferd.engine.messages import Request, packed
 from inferd.models.cache_groups import BLOCK_TOKENS
 
 CONTEXT_TOKENS = 8192
@@ -64,7 +64,7 @@ def started(shape: str, **settings: Any) -> Iterator[Engine]:
 
 def submit(engine: Engine, tokens: int, max_tokens: int) -> int:
     request = Request(
-        id=next(_ids), prompt=random.choices(range(engine.info.vocab_size), k=tokens), max_tokens=max_tokens
+        id=next(_ids), prompt=packed(random.choices(range(engine.info.vocab_size), k=tokens)), max_tokens=max_tokens
     )
     engine.add(request)
     return request.id

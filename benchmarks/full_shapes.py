@@ -15,7 +15,7 @@ from benchmarks import shapes
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.launch import ServerProcess
 
-REPLY_TOKENS = 32
+REPLY_TOKENS = 16
 _MANY_SHORT = "--max-num-seqs 512 --max-model-len 2048 --max-num-batched-tokens 2048"
 
 
@@ -50,9 +50,9 @@ def text(tokens: int) -> list[int]:
 
 async def in_a_crowd(endpoint: Endpoint, prompt: list[int]) -> Timing:
     main = asyncio.create_task(endpoint.complete(prompt, REPLY_TOKENS))
-    others = []
+    others, most = [], max(16, len(prompt) // 500)
     while not main.done():
-        if sum(not other.done() for other in others) < 12:
+        if len(others) < most and sum(not other.done() for other in others) < 12:
             request = endpoint.complete(text(random.randint(1, 300)), random.choice([5, 500]))
             others.append(asyncio.create_task(asyncio.wait_for(request, random.uniform(0.01, 1.5))))
         await asyncio.sleep(0.03)

@@ -124,8 +124,8 @@ async def neighbours(endpoint: Endpoint) -> Figures:
     }
 
 
-async def chats(endpoint: Endpoint, later_rounds: int) -> Figures:
-    """In the first round nothing hits. In each later one, every chat has waited for all the others."""
+async def chats(endpoint: Endpoint, later_turns: int) -> Figures:
+    """In the first round nothing hits. In each later turn, a chat has waited for all the others."""
     count = math.ceil(4 * CACHE_BYTES / (CHAT_TOKENS * TOKEN_BYTES + SNAPSHOT_BYTES))
     histories = [text(CHAT_TOKENS - TURN_TOKENS) for _ in range(count)]
     users, cached = asyncio.Semaphore(CONCURRENCY), []
@@ -138,14 +138,14 @@ async def chats(endpoint: Endpoint, later_rounds: int) -> Figures:
             history += reply.tokens
 
     rates = []
-    for _ in range(1 + later_rounds):
+    for turns in (count, later_turns):
         start = time.perf_counter()
-        await asyncio.gather(*map(turn, histories))
-        rates.append(count / (time.perf_counter() - start))
+        await asyncio.gather(*map(turn, itertools.islice(itertools.cycle(histories), turns)))
+        rates.append(turns / (time.perf_counter() - start))
     return {
         "chats": count,
         "first_turns_per_s": rates[0],
-        "later_turns_per_s": statistics.harmonic_mean(rates[1:]),
+        "later_turns_per_s": rates[1],
         "later_share_cached": statistics.mean(cached[count:]),
     }
 
@@ -176,10 +176,10 @@ async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) ->
         if "neighbours" in parts:
             figures |= await neighbours(endpoint)
         if "chats" in parts:
-            figures["with_kvd"] = with_kvd = await chats(endpoint, 2)
+            figures["with_kvd"] = with_kvd = await chats(endpoint, 10 * CONCURRENCY)
     if "chats" in parts:
         async with server(model, None, figures) as endpoint:
-            figures["without_kvd"] = without = await chats(endpoint, 1)
+            figures["without_kvd"] = without = await chats(endpoint, 3 * CONCURRENCY)
         figures["cost_of_storing"] = 1 - with_kvd["first_turns_per_s"] / without["first_turns_per_s"]
         figures["times_the_turns"] = with_kvd["later_turns_per_s"] / without["later_turns_per_s"]
 

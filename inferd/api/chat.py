@@ -54,7 +54,7 @@ class ChatReply(Reply):
         self._call_counts = [0] * len(self._parsers)
 
     def opening(self) -> Json:
-        return {"prompt_token_ids": self.job.requests[0].prompt} if self.body.return_token_ids else {}
+        return {"prompt_token_ids": self.job.requests[0].prompt.tolist()} if self.body.return_token_ids else {}
 
     def choice(self, piece: Piece) -> Json:
         parser = self._parsers[piece.index]

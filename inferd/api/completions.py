@@ -61,9 +61,9 @@ class CompletionReply(Reply):
         if self.body.echo and piece.first:
             given = self._prompts[piece.index // self.job.copies]
             text = (
-                given if isinstance(given, str) else self._tokenizer.decode(given) if self._tokenizer else ""
+                given if isinstance(given, str) else self._tokenizer.decode(list(given)) if self._tokenizer else ""
             ) + text
-            tokens, scores = prompt + tokens, [None, *(piece.prompt_logprobs or ()), *scores]
+            tokens, scores = [*prompt, *tokens], [None, *(piece.prompt_logprobs or ()), *scores]
         choice: Json = {
             "index": piece.index,
             "text": text,
@@ -75,7 +75,7 @@ class CompletionReply(Reply):
         if self.body.return_token_ids or not self._tokenizer:
             choice["token_ids"] = piece.tokens
         if self.body.return_token_ids and piece.first:
-            choice["prompt_token_ids"] = prompt
+            choice["prompt_token_ids"] = prompt.tolist()
         return choice
 
     def settle_usage(self, usage: Usage) -> Json:

@@ -43,7 +43,7 @@ async def measure(
                 prompt = random.choices(range(vocab_size), k=length)
                 for step in steps:
                     await step()
-                    timing = await endpoint.complete(prompt, 1)
+                    timing = await endpoint.complete(prompt, 2)  # A reply's last token waits for its stores.
                     by_tier.setdefault(_slowest_tier(timing), []).append(timing)
                     progress.update()
             medians_ms = {tier: 1e3 * statistics.median(t.first_token_s for t in ts) for tier, ts in by_tier.items()}

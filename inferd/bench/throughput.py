@@ -10,7 +10,7 @@ from tqdm import tqdm
 from inferd.bench.errors import BenchError
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
-from inferd.engine.messages import Request
+from inferd.engine.messages import Request, packed
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ async def measure(engine: EngineClient, prompts: list[list[int]], output_len: in
 
     async def run(id: int, prompt: list[int]) -> None:
         nonlocal cached_tokens, output_tokens
-        async for output in engine.generate(Request(id=id, prompt=prompt, max_tokens=output_len)):
+        async for output in engine.generate(Request(id=id, prompt=packed(prompt), max_tokens=output_len)):
             if output.finish == "error":
                 raise BenchError(f"a request failed: {output.error}")
             cached_tokens += sum((output.cached or {}).values())

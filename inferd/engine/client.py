@@ -29,6 +29,7 @@ from inferd.engine.messages import (
     Stats,
     Stop,
     ToEngine,
+    encode_to_engine,
 )
 from inferd.errors import StartupError
 
@@ -155,7 +156,7 @@ class EngineClient:
 
     def _send(self, message: ToEngine) -> None:
         if not self.failure.done():
-            self._link.send(msgspec.msgpack.encode(message))
+            self._link.send(encode_to_engine(message))
 
     async def _receive(self) -> None:
         decoder = msgspec.msgpack.Decoder(FromEngine)

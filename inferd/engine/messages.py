@@ -1,5 +1,7 @@
 """What the text process and the engine process say to each other."""
 
+from array import array
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -7,6 +9,11 @@ import msgspec
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 MAX_STOP_TOKENS = 32
+
+
+def packed(tokens: Iterable[int]) -> array:
+    """Token ids without an object for each. Making those would take milliseconds at every stage of a long hit."""
+    return array("I", tokens)
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,7 +33,8 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     """One sequence to generate. The sender has checked it against `EngineInfo` and the limits above."""
 
     id: int
-    prompt: list[int]
+    prompt: array
+    """From `packed`."""
     max_tokens: int
     """At least 1, and prompt plus reply fit `max_model_len`."""
     min_tokens: int = 0
@@ -125,3 +133,6 @@ class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
 
 ToEngine = Request | Stop | ResetPrefixCache | GetStats | Shutdown
 FromEngine = Outputs | Answer | EngineInfo
+
+encode_to_engine = msgspec.msgpack.Encoder(enc_hook=array.tobytes).encode
+decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=lambda _, data: packed(data)).decode

@@ -12,7 +12,16 @@ from inferd.config import EngineConfig
 from inferd.engine.engine import POLL_S, Engine
 from inferd.engine.execution.warm_up import report_late_compiles
 from inferd.engine.lifeline import fail, set_up_process
-from inferd.engine.messages import Answer, GetStats, Outputs, Request, ResetPrefixCache, Shutdown, Stop, ToEngine
+from inferd.engine.messages import (
+    Answer,
+    GetStats,
+    Outputs,
+    Request,
+    ResetPrefixCache,
+    Shutdown,
+    Stop,
+    decode_to_engine,
+)
 from inferd.errors import StartupError
 
 
@@ -34,10 +43,10 @@ def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
 
 
 def _run(engine: Engine, link: zmq.Socket) -> None:
-    decoder, encoder = msgspec.msgpack.Decoder(ToEngine), msgspec.msgpack.Encoder()
+    encoder = msgspec.msgpack.Encoder()
     while True:
         while link.poll(None if engine.is_idle else 0):
-            match message := decoder.decode(link.recv()):
+            match message := decode_to_engine(link.recv()):
                 case Request():
                     engine.add(message)
                 case Stop(request_id, kept_tokens):

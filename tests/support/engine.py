@@ -10,7 +10,7 @@ import pytest
 
 from inferd.config import EngineConfig
 from inferd.engine.engine import Engine
-from inferd.engine.messages import Request
+from inferd.engine.messages import Request, packed
 from tests.support import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,7 +33,7 @@ class Driver:
         self.replies = {}
 
     def submit(self, prompt, max_tokens=8, **settings):
-        request = Request(id=next(_ids), prompt=list(prompt), max_tokens=max_tokens, **settings)
+        request = Request(id=next(_ids), prompt=packed(prompt), max_tokens=max_tokens, **settings)
         self.replies[request.id] = Reply()
         self.engine.add(request)
         return request.id

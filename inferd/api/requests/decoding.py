@@ -2,12 +2,15 @@
 
 import functools
 import re
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from inferd.api.requests.schema import TEXT_ONLY, UNSUPPORTED, Addressed
+from inferd.engine.messages import packed
 from inferd.text.errors import InputError
 
 MAX_DEPTH = 64
@@ -63,8 +66,9 @@ def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
         raise InputError(field, f"token id {bad} is outside the vocabulary, 0 to {vocab_size - 1}")
 
 
-def decode_prompts(data: msgspec.Raw, vocab_size: int) -> list[str] | list[list[int]]:
-    """The decoder checks the ids as it reads them, which saves two passes over a long prompt."""
+def decode_prompts(data: msgspec.Raw, vocab_size: int) -> Sequence[str | Sequence[int]]:
+    if (plain := _plain_ids(bytes(data), vocab_size)) is not None:
+        return [plain]
     shape = re.match(rb"(\[?)\s*(.?)", data)
     assert shape is not None
     ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
@@ -73,6 +77,14 @@ def decode_prompts(data: msgspec.Raw, vocab_size: int) -> list[str] | list[list[
     if shape[2] == b'"':
         return decode(data, list[str], "prompt")
     return decode(data, list[ids], "prompt") if shape[2] == b"[" else [decode(data, ids, "prompt")]
+
+
+def _plain_ids(data: bytes, vocab_size: int) -> array | None:
+    """Reads valid JSON that is one list of ids in range, without making an object for each. Otherwise gives None."""
+    if data.translate(None, b"0123456789, \t\r\n") != b"[]" or b"," not in data:
+        return None
+    ids = np.fromstring(data[1:-1], np.int64, sep=",")  # A number that is too long becomes the largest.
+    return packed(ids.astype(np.uint32).tobytes()) if ids.max() < vocab_size else None
 
 
 @functools.cache

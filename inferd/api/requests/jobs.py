@@ -1,13 +1,14 @@
 """Checks a request's generation settings, and turns them into the engine's requests."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from inferd.api.model import TextModel
 from inferd.api.requests.decoding import check_depth, check_token_ids
 from inferd.api.requests.schema import Generating
-from inferd.engine.messages import MAX_STOP_TOKENS, EngineInfo, Request, Sampling
+from inferd.engine.messages import MAX_STOP_TOKENS, EngineInfo, Request, Sampling, packed
 from inferd.text.errors import InputError, too_long
 from inferd.text.grammars.schemas import Schema
 
@@ -32,7 +33,7 @@ def make_job(
     body: Generating,
     model: TextModel,
     engine: EngineInfo,
-    prompts: list[list[int]],
+    prompts: Sequence[Sequence[int]],
     prompt_field: str,
     *,
     default_max_tokens: int | None = None,
@@ -52,7 +53,7 @@ def make_job(
     check_token_ids(body.logit_bias or (), engine.vocab_size, "logit_bias")
 
     copies, requests = body.n or 1, []
-    for prompt in prompts:
+    for prompt in map(packed, prompts):
         max_tokens = _max_tokens(body, len(prompt), prompt_field, engine.max_model_len, default_max_tokens)
         requests += [
             Request(

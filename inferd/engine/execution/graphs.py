@@ -18,3 +18,4 @@ class GraphPool:
         graph.capture_begin(self._handle, capture_error_mode="thread_local")  # kvd's client has a thread of its own.
         yield graph
         graph.capture_end()
+        graph.replay()  # The first replay also uploads the graph, which no request should wait for.

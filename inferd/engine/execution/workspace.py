@@ -1,5 +1,6 @@
 """Everything on one rank's device that outlives a step."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -108,7 +109,7 @@ class Workspace:
 
     def edit_tables(self, step: Step) -> None:
         if step.table_edits:
-            *where, pages = np.array(step.table_edits).T
+            *where, pages = np.fromiter(itertools.chain.from_iterable(step.table_edits), np.int64).reshape(-1, 4).T
             flat = np.ravel_multi_index(tuple(where), self.host_tables.shape)
             self.host_tables.flat[flat] = pages
             where_on_device, pages_on_device = self.upload(flat, pages)

@@ -133,11 +133,10 @@ class Admission:
     ) -> None:
         seq.load = None
         for index in self._cache.paged:
-            for block, _ in loads[index]:
-                if (index, block) in failed:
-                    self._cache.drop_page(seq.home, index, block)
-                else:
-                    self._publisher.publish_page(seq, index, block)
+            lost = {block for group, block in failed if group == index}
+            for block in sorted(lost):
+                self._cache.drop_page(seq.home, index, block)
+            self._publisher.publish_pages(seq, index, [block for block, _ in loads[index] if block not in lost])
         if seq.phase is Phase.ENDED:
             self.move_out(seq)
         elif any(index != self._cache.drafts for index, _ in failed):
@@ -175,8 +174,8 @@ class Admission:
             row=home.row,
             sampling=sampling,
             seed=seq.seed,
-            prompt=request.prompt if penalised else [],
-            output=seq.tokens[len(request.prompt) :] if penalised else [],
+            prompt=list(request.prompt) if penalised else [],
+            output=seq.tokens[len(request.prompt) :].tolist() if penalised else [],
             banned_tokens=request.stop_token_ids if request.min_tokens else [],
             banned_before=len(request.prompt) + request.min_tokens,
             draft_page=draft_page,

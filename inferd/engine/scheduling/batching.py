@@ -137,12 +137,12 @@ class Batcher:
             Chunk(
                 row=home.row,
                 start=start,
-                tokens=seq.tokens[start:end],
+                tokens=seq.tokens[start:end].tolist(),
                 state_source=home.state_source,
                 state_slot=home.state_slot,
                 snapshots={blocks * BLOCK_TOKENS: slot for blocks, slot in entry.snapshots.items()},
                 samples=entry.samples,
-                scored=seq.tokens[start + 1 : end + 1] if seq.scores_prompt else [],
+                scored=seq.tokens[start + 1 : end + 1].tolist() if seq.scores_prompt else [],
             )
         )
         if home.state_source != home.state_slot:

@@ -28,11 +28,13 @@ class Cache:
         """For each pool, the available units that admitting this sequence uses up."""
         demand = []
         for index, (group, pool) in enumerate(zip(self.groups, self.pools, strict=True)):
-            own = [hit.units[index][block] for block in needed_blocks(group, hit.blocks)]
+            own = hit.units[index][needed_blocks(group, hit.blocks).start : hit.blocks]
             if group.kind == "state":
                 demand.append(1 + sum(unit != 0 and not pool.is_held(unit) for unit in own))
             else:
-                demand.append(len(self._first_blocks(seq, group, hit)) + sum(not pool.is_held(unit) for unit in own))
+                demand.append(
+                    len(self._first_blocks(seq, group, hit)) + len(own) - sum(map(pool.is_held, filter(None, own)))
+                )
         return demand
 
     def move_in(self, seq: Sequence, hit: Hit, row: int) -> list[list[tuple[int, int]]]:
@@ -52,12 +54,12 @@ class Cache:
                     if not own[block]:
                         loads[index].append((block, home.state_slot))
                 continue
-            for block in needed:
-                page = own[block]
-                if not page and hit.tiers[index][block]:
-                    page = pool.allocate()
-                    loads[index].append((block, page))
-                home.set_page(index, block, page)
+            tiers, pages = hit.tiers[index], own[needed.start : needed.stop]
+            missing = [block for block in needed if tiers[block] and not own[block]]
+            loads[index] = list(zip(missing, pool.allocate_many(len(missing)), strict=True))
+            for block, page in loads[index]:
+                pages[block - needed.start] = page
+            home.set_first_pages(index, needed.start, pages)
             for block in self._first_blocks(seq, group, hit):
                 home.set_page(index, block, pool.allocate())
         return loads

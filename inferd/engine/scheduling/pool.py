@@ -44,6 +44,14 @@ class Pool:
         self._holders[unit] = 1
         return unit
 
+    def allocate_many(self, count: int) -> list[int]:
+        """`allocate`, so many times."""
+        rest = max(0, len(self._free) - count)
+        units, self._free[rest:] = self._free[rest:][::-1], []
+        for unit in units:
+            self._holders[unit] = 1
+        return units + [self.allocate() for _ in range(count - len(units))]
+
     def hold(self, unit: int) -> None:
         if not self._holders[unit]:
             del self._idle(unit)[unit]
@@ -65,11 +73,26 @@ class Pool:
             self._by_key[key] = unit
             self._keys[unit] = key
 
+    def publish_all(self, units: list[int], keys: list[bytes], valued: bool) -> None:
+        """`publish` for a whole hit, and with `valued` also `set_valued`."""
+        if self._by_key.keys().isdisjoint(keys):
+            self._by_key.update(zip(keys, units, strict=True))
+            self._keys.update(zip(units, keys, strict=True))
+            self._valued.update(units if valued else ())
+            return
+        for unit, key in zip(units, keys, strict=True):
+            self.publish(unit, key)
+            if valued:
+                self.set_valued(key, True)
+
     def set_valued(self, key: bytes, valued: bool) -> None:
-        if unit := self.find(key):
-            self.hold(unit)
-            (self._valued.add if valued else self._valued.discard)(unit)
-            self.release(unit)
+        if not (unit := self._by_key.get(key)):
+            return
+        if idle := not self._holders[unit]:
+            del self._idle(unit)[unit]
+        (self._valued.add if valued else self._valued.discard)(unit)
+        if idle:
+            self._idle(unit)[unit] = None
 
     def forget(self) -> None:
         """Drops every key. Held units stay with their holders."""

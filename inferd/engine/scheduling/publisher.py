@@ -33,18 +33,17 @@ class Publisher:
         home = seq.home
         home.published_blocks = home.stored_snapshot = hit.blocks
         if seq.tiers:
-            for index, group in enumerate(self._cache.groups):
+            for index, (group, own, tiers) in enumerate(zip(self._cache.groups, hit.units, hit.tiers, strict=True)):
                 for block in needed_blocks(group, hit.blocks):
-                    if hit.units[index][block] and not hit.tiers[index][block]:
-                        self._store(seq, index, block, hit.units[index][block])
+                    if own[block] and not tiers[block]:
+                        self._store(seq, index, block, own[block])
         if hit.blocks and self._cache.needs_snapshots:
             self._retire_older(seq, hit.blocks)
 
-    def publish_page(self, seq: Sequence, group: int, block: int) -> None:
-        pool = self._cache.pools[group]
-        pool.publish(seq.home.pages[group][block], seq.keys[block])
-        if group not in self._cache.windows:  # A window's pages matter only where there is a snapshot.
-            pool.set_valued(seq.keys[block], True)
+    def publish_pages(self, seq: Sequence, group: int, blocks: list[int]) -> None:
+        pages, keys = seq.home.pages[group], seq.keys
+        valued = group not in self._cache.windows  # A window's pages matter only where there is a snapshot.
+        self._cache.pools[group].publish_all([pages[at] for at in blocks], [keys[at] for at in blocks], valued)
 
     def advance(self, seq: Sequence, snapshots: dict[int, int]) -> None:
         """After a step with finite output. Takes over the held slots in `snapshots`, by block count."""
@@ -54,7 +53,7 @@ class Publisher:
             for index in self._cache.paged:
                 if index == self._cache.drafts and block == home.tainted_block:
                     continue
-                self.publish_page(seq, index, block)
+                self.publish_pages(seq, index, [block])
                 if index not in self._cache.windows:
                     self._store(seq, index, block, home.pages[index][block])
             if self._cache.needs_snapshots:

@@ -1,12 +1,13 @@
 """One request on its way through the engine."""
 
 import enum
+import itertools
 import secrets
 
 import numpy as np
 
 from inferd.engine.commands import Join
-from inferd.engine.messages import Logprobs, Request
+from inferd.engine.messages import Logprobs, Request, packed
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammar import GrammarError, Matcher
 from kvd.client import KEY_BYTES, chain_keys
@@ -70,6 +71,11 @@ class Residence:
         pages.extend([0] * (block + 1 - len(pages)))
         pages[block] = self.table_edits[group, block] = page
 
+    def set_first_pages(self, group: int, start: int, pages: list[int]) -> None:
+        """`set_page` for a whole hit, in a group that has no pages yet."""
+        self.pages[group] = [0] * start + pages
+        self.table_edits.update(zip(zip(itertools.repeat(group), itertools.count(start)), pages, strict=False))
+
     def want_snapshot(self, blocks: int, why: Keep) -> None:
         if blocks * BLOCK_TOKENS > self.computed + self.ahead:
             self.wanted_snapshots[blocks] = max(why, self.wanted_snapshots.get(blocks, why))
@@ -91,7 +97,7 @@ class Sequence:
         """Ends the request when its step is committed."""
         self.seed = secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed
         self.phase = Phase.WAITING
-        self.tokens = list(request.prompt)
+        self.tokens = packed(request.prompt)
         self.keys: list[bytes] = []
         """One for each whole block of `tokens`."""
         self._root = root

@@ -173,7 +173,7 @@ def test_a_template_without_tools_is_told_of_them_only_when_a_call_is_forced(scr
     server.say(CALLS["hermes"])
     assert both_ways(server, {"messages": ASK, "tools": TOOLS})[1:] == (CALLS["hermes"], [], "stop")
     assert both_ways(server, {"messages": ASK, "tools": TOOLS, "tool_choice": "required"})[3] == "tool_calls"
-    prompts = [server.model.tokenizer.decode(request.prompt) for request in server.engine.requests]
+    prompts = [server.model.tokenizer.decode(list(request.prompt)) for request in server.engine.requests]
     assert ["weather" in prompt for prompt in prompts] == [False, False, True, True]
 
 
@@ -248,3 +248,11 @@ def test_metrics_have_the_servers_timings_and_the_engines_counters(scripted):
     assert server.metric("inferd_cached_tokens_total", tier="ram") == 64
     assert server.metric("inferd_lookup_stops_total", reason="no_snapshot") == 2
     assert server.metric("inferd_accepted_draft_tokens_total") == 5
+
+
+@pytest.mark.parametrize("ids", [b"[0,399,7]", b"[ 0 ,\n\t399,\r\n 7 ]"])
+def test_token_ids_are_read_with_any_spacing(scripted, ids):
+    server = scripted()
+    server.say("X")
+    choice = server.post(COMPLETIONS, b'{"return_token_ids": true, "prompt": ' + ids + b"}")["choices"][0]
+    assert choice["prompt_token_ids"] == [0, 399, 7]

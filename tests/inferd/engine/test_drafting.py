@@ -93,7 +93,7 @@ def test_requests_join_and_leave_while_drafts_are_accepted_at_random(name, devic
         running_now = driver.engine.scheduler.admission.running
 
         def text_of_row(row):
-            return texts[prompts.index(next(seq for seq in running_now if seq.home.row == row).request.prompt)]
+            return texts[prompts.index(next(seq for seq in running_now if seq.home.row == row).request.prompt.tolist())]
 
         force_drafts(driver, text_of_row, lambda length: length * 7 % 11 % 4)
         ids = []
