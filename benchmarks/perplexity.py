@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
-from inferd.engine.messages import Request
+from inferd.engine.messages import Request, packed
 
 PASSAGE_TOKENS = 1024
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -33,7 +33,7 @@ async def losses(model: str, passages: list[list[int]], settings: dict[str, Any]
     try:
         result = []
         for index, passage in enumerate(passages):
-            async for output in engine.generate(Request(id=index, prompt=passage, max_tokens=1, prompt_logprobs=0)):
+            async for output in engine.generate(Request(id=index, prompt=packed(passage), max_tokens=1, prompt_logprobs=0)):
                 if output.error:
                     raise SystemExit(output.error)
                 result += [-token.chosen for token in output.prompt_logprobs or []]

@@ -18,7 +18,7 @@ from inferd.api.completions import CompletionReply
 from inferd.api.model import TextModel
 from inferd.api.requests.decoding import decode_body
 from inferd.api.requests.schema import ChatBody, CompletionBody
-from inferd.engine.messages import EngineInfo
+from inferd.engine.messages import EngineInfo, encode_to_engine
 from inferd.text.chat import Chat, ChatTemplate
 from inferd.text.grammar import GrammarCompiler
 from inferd.text.tokenizer import Tokenizer
@@ -73,7 +73,7 @@ def token_prompt() -> None:
     data = msgspec.json.encode({"prompt": random.choices(range(ENGINE.vocab_size), k=32_768)})
 
     def ours(_: int) -> bytes:
-        return msgspec.msgpack.encode(CompletionReply(decode_body(data, CompletionBody), model, ENGINE).job.requests[0])
+        return encode_to_engine(CompletionReply(decode_body(data, CompletionBody), model, ENGINE).job.requests[0])
 
     bare_ms = best_ms(lambda _: msgspec.json.decode(data))
     print(f"32,768 token ids, from body to engine message: {best_ms(ours):.2f} ms (decoding alone: {bare_ms:.2f} ms)")

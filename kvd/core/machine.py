@@ -256,7 +256,7 @@ class Machine:
             level.pump(now_s)
         if self._poll_tiers():
             self._answer_fetches()
-        if not (len(self.reservations) or self._reserving or self._promotions.windows or self._unrecorded):
+        if not (len(self.reservations) or self._reserving or self._unrecorded) and self._promotions.idle:
             self.store.prepare_eviction()
         if now_s - self._chores_s >= _CHORES_S:
             self._chores_s = now_s
@@ -291,7 +291,7 @@ class Machine:
         return bool(happened)
 
     def _answer_fetches(self) -> None:
-        if not self._promotions.windows:
+        if self._promotions.idle:
             return
         self.record_lookups()
         for window in self._promotions.advance(self.now_s, self._unsaved):

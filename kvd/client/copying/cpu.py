@@ -1,5 +1,7 @@
 """The copier for an engine whose cache lies in host memory."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -7,32 +9,43 @@ import numba
 from kvd.client.copying.job import Job, Running
 from shm.checksum import copy_range
 
+MAX_THREADS = 4
+THREAD_BYTES = 4 << 20
+"""The least that is worth starting a thread for."""
 
-@numba.njit("void(int64[:, ::1], int64[::1], int64[:, ::1], uint64[:, ::1], boolean)", nogil=True, cache=True)
-def _copy(runs: Any, slots: Any, spans: Any, sums: Any, is_load: bool) -> None:
-    """`sums` holds the seeds at first and the checksums in the end."""
-    span = span_used = 0
-    for row in range(sums.shape[0]):
-        for part in range(sums.shape[1]):
-            seed = sums[row, part]
-            position = 0
-            for run in range(len(runs)):
-                end = runs[run, 0]
-                engine = runs[run, 2] + slots[row] * runs[run, 3] + part * runs[run, 4]
-                while position < end:
-                    size = min(end - position, spans[span, 1] - span_used)
-                    pool = spans[span, 0] + span_used
-                    target, source = (engine, pool) if is_load else (pool, engine)
-                    sums[row, part] += copy_range(target, source, size, seed, position)
-                    position += size
-                    engine += size
-                    span_used += size
-                    if span_used == spans[span, 1]:
-                        span, span_used = span + 1, 0
+
+@numba.njit(
+    "void(int64[:, ::1], int64[::1], int64[:, ::1], uint64[:, ::1], boolean, int64, int64)", nogil=True, cache=True
+)
+def _copy(runs: Any, slots: Any, spans: Any, sums: Any, is_load: bool, first: int, stop: int) -> None:
+    """Copies these parts of the job's stream. `sums` holds their seeds at first and their checksums in the end."""
+    span, span_used = 0, first * runs[-1, 0]
+    while span_used and span_used >= spans[span, 1]:
+        span, span_used = span + 1, span_used - spans[span, 1]
+    for number in range(first, stop):
+        row, part = divmod(number, sums.shape[1])
+        seed = sums[row, part]
+        position = 0
+        for run in range(len(runs)):
+            end = runs[run, 0]
+            engine = runs[run, 2] + slots[row] * runs[run, 3] + part * runs[run, 4]
+            while position < end:
+                size = min(end - position, spans[span, 1] - span_used)
+                pool = spans[span, 0] + span_used
+                target, source = (engine, pool) if is_load else (pool, engine)
+                sums[row, part] += copy_range(target, source, size, seed, position)
+                position += size
+                engine += size
+                span_used += size
+                if span_used == spans[span, 1]:
+                    span, span_used = span + 1, 0
 
 
 class CpuCopier:
-    """Copies in the calling thread, without the GIL. There is nothing to pin and no event to wait for."""
+    """Copies at once, without the GIL. There is nothing to pin and no event to wait for.
+
+    One core cannot copy and checksum as fast as memory moves, so a large job is divided among a few.
+    """
 
     node = -1
 
@@ -53,5 +66,15 @@ class CpuCopier:
 
     def _run(self, job: Job, *, is_load: bool) -> Running:
         sums = job.seeds.copy()
-        _copy(job.layout.runs, job.slots, job.spans, sums, is_load)
+        worthwhile = sums.size * job.layout.part_bytes // THREAD_BYTES
+        count = max(1, min(MAX_THREADS, len(os.sched_getaffinity(0)), sums.size, worthwhile))
+
+        def copy(share: int) -> None:
+            first, stop = sums.size * share // count, sums.size * (share + 1) // count
+            _copy(job.layout.runs, job.slots, job.spans, sums, is_load, first, stop)
+
+        with ThreadPoolExecutor(count, "kvd-copy") as threads:
+            others = threads.map(copy, range(1, count))
+            copy(0)
+            list(others)
         return lambda: sums

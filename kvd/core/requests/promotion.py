@@ -11,6 +11,7 @@ from kvd.core.requests.sessions import Call, Session, SessionGroup
 from kvd.core.tier import Read
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import TIER_NAMES
+from shm.headers import Header
 
 ROOM_WAIT_S = 2.0
 FETCH_WAIT_S = 5.0
@@ -27,6 +28,7 @@ class Window:
     rows: np.ndarray  # held where the object has arrived, else -1
     unplaced: np.ndarray  # the indices that still wait for room
     reading: int = 0
+    arrived: int = 0  # of those, how many only wait to be published
     answered: bool = False
 
 
@@ -35,6 +37,7 @@ class _Promotion:
     name: tuple[int, bytes]  # group and key
     row: int  # held until the tier gives the pages back
     level: int = 0
+    arrived: bool = False
     waiters: list[tuple[Window, int]] = field(default_factory=list)
 
 
@@ -46,12 +49,19 @@ class Promotions:
         self.windows: list[Window] = []
         self._by_name: dict[tuple[int, bytes], _Promotion] = {}
         self._by_ticket: dict[int, _Promotion] = {}
+        self._arrivals: dict[tuple[int, int], list[tuple[_Promotion, Header]]] = {}  # by group and level
+
+    @property
+    def idle(self) -> bool:
+        return not (self.windows or self._arrivals)
 
     def open(self, call: Call, session: Session, group: SessionGroup, keys: np.ndarray) -> None:
         self.windows.append(Window(call, session, group, keys, np.full(len(keys), -1), np.arange(len(keys))))
 
     def advance(self, now_s: float, spare: Callable[[], np.ndarray | None]) -> list[Window]:
         """Start what there is room for, and return the windows that are to be answered."""
+        if not self.windows or any(self._is_due(window, now_s) for window in self.windows):
+            self._publish_arrivals()
         for window in self.windows:
             waited_s = now_s - window.call.began_s
             wanted = window.call.request in window.session.unanswered
@@ -62,6 +72,12 @@ class Promotions:
         finished = [window for window in self.windows if window.answered]
         self.windows = [window for window in self.windows if not window.answered]
         return finished
+
+    @staticmethod
+    def _is_due(window: Window, now_s: float) -> bool:
+        """Publishing a window's objects together costs little more than publishing one."""
+        given_up = window.call.request not in window.session.unanswered or now_s - window.call.began_s > FETCH_WAIT_S
+        return given_up or 0 < window.arrived == window.reading
 
     def _place(self, window: Window, spare: np.ndarray | None) -> None:
         store, group, arena = self._store, window.group, window.session.arena
@@ -80,6 +96,7 @@ class Promotions:
             if name in self._by_name:
                 self._by_name[name].waiters.append((window, index))
                 window.reading += 1
+                window.arrived += self._by_name[name].arrived
         window.unplaced = np.array([index for index, name in missing.items() if name not in self._by_name], np.int64)
 
     def _read(self, promotion: _Promotion) -> None:
@@ -92,31 +109,50 @@ class Promotions:
         self._answer(self._by_ticket[ticket], -1)
 
     def arrived(self, event: Read) -> None:
-        store, catalog = self._store, self._store.catalog
         promotion, header = self._by_ticket.pop(event.ticket), event.header
-        rows = np.array([promotion.row])
         number, key = promotion.name
-        group = catalog.groups[number]
+        group = self._store.catalog.groups[number]
         expected = key, group.tag, 8 * group.parts, ALGORITHM
         if header is not None and (header.key, header.group.tag, len(header.checksums), header.algorithm) == expected:
-            catalog.parent[rows], catalog.generation[rows] = as_keys(header.parent), header.generation
-            catalog.block[rows], catalog.priority[rows] = header.block, header.priority
-            published = store.commit(rows, np.frombuffer(header.checksums, np.uint64)[None])
-            for level, behind in enumerate(self._levels):
-                (behind.add if level < promotion.level else behind.mark_saved)(published)
-            store.counters[f"promoted_objects_{TIER_NAMES[self._levels[promotion.level].tier.code]}"] += 1
+            self._arrivals.setdefault((number, promotion.level), []).append((promotion, header))
+            promotion.arrived = True
+            for window, _ in promotion.waiters:
+                window.arrived += 1
         elif promotion.level + 1 < len(self._levels) and any(not window.answered for window, _ in promotion.waiters):
             promotion.level += 1
             self._read(promotion)
-            return
-        self._answer(promotion, int(catalog.find_in(number, as_keys(key))[0]))
-        store.release(rows)
+        else:
+            self._finish(number, [promotion])
+
+    def _publish_arrivals(self) -> None:
+        store, catalog = self._store, self._store.catalog
+        while self._arrivals:
+            (number, source), arrivals = self._arrivals.popitem()
+            promotions, headers = zip(*arrivals, strict=True)
+            rows = np.array([promotion.row for promotion in promotions])
+            catalog.parent[rows] = as_keys(b"".join(header.parent for header in headers))
+            for name in ("generation", "block", "priority"):
+                getattr(catalog, name)[rows] = [getattr(header, name) for header in headers]
+            checksums = np.frombuffer(b"".join(header.checksums for header in headers), np.uint64)
+            published = store.commit(rows, checksums.reshape(len(rows), -1))
+            for level, behind in enumerate(self._levels):
+                (behind.add if level < source else behind.mark_saved)(published)
+            store.counters[f"promoted_objects_{TIER_NAMES[self._levels[source].tier.code]}"] += len(rows)
+            self._finish(number, promotions)
+
+    def _finish(self, group: int, promotions: Sequence[_Promotion]) -> None:
+        """Gives the waiters whatever is visible under each key now."""
+        found = self._store.catalog.find_in(group, as_keys(b"".join(promotion.name[1] for promotion in promotions)))
+        for promotion, row in zip(promotions, found.tolist(), strict=True):
+            self._answer(promotion, row)
+        self._store.release(np.array([promotion.row for promotion in promotions]))
 
     def _answer(self, promotion: _Promotion, row: int) -> None:
         if self._by_name.get(promotion.name) is promotion:
             del self._by_name[promotion.name]
         for window, index in promotion.waiters:
             window.reading -= 1
+            window.arrived -= promotion.arrived
             if row >= 0 and not window.answered:
                 window.rows[index] = row
                 self._store.hold(np.array([row]))

@@ -1,6 +1,6 @@
 """Writes and reads one object at its extents on a drive. These run on worker threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -113,14 +113,29 @@ def _transfer(
     place: Place, move: Callable[[int, list[memoryview]], None], page: int, buffers: Sequence[memoryview]
 ) -> Steps[None]:
     """Moves the buffers to or from the place, from its page number `page` on."""
-    total, done, skip = sum(map(len, buffers)), 0, page * PAGE_BYTES
+    total = sum(map(len, buffers))
+
+    def move_piece(offset: int, start: int, stop: int) -> Steps[None]:
+        if start:
+            yield
+        move(offset, window(buffers, start, stop))
+
+    tasks = [move_piece(*piece) for piece in _pieces(place, page, total)]
+    if total >= 2 * _STEP_BYTES:  # A drive is far from its speed with one request at a time.
+        yield from side_by_side(tasks)
+    else:
+        for task in tasks:
+            yield from task
+
+
+def _pieces(place: Place, page: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
+    """So many bytes from this page on, in bounded pieces: each one's offset on the drive, its start and its stop."""
+    done, skip = 0, page * PAGE_BYTES
     for start, pages in place.extents:
         offset, stop = start * PAGE_BYTES + skip, (start + pages) * PAGE_BYTES
         skip = max(offset - stop, 0)
-        while offset < stop and done < total:
-            if done:
-                yield
-            length = min(stop - offset, total - done)
+        while offset < stop and done < size_bytes:
+            length = min(stop - offset, size_bytes - done)
             length = length if length < 2 * _STEP_BYTES else _STEP_BYTES
-            move(offset, window(buffers, done, done + length))
+            yield offset, done, done + length
             offset, done = offset + length, done + length
