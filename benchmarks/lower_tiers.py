@@ -206,16 +206,23 @@ def disk(folder: Path, tokens: int, rounds: int, compression: str) -> None:
             list(threads.map(lambda start: call(descriptor, [memory[start : start + PIECE_BYTES]], start), starts))
             os.fdatasync(descriptor)
 
+        def read_and_checksum(descriptor: int, buffers: list[memoryview], start: int) -> int:
+            size_bytes = os.preadv(descriptor, buffers, start)
+            object_checksums(bytes(KEY_BYTES), 1, 1, buffers)
+            return size_bytes
+
+        checked = "the same, each checksummed"
         write, read = f"plain direct writes, {THREADS} threads", f"plain direct reads, {THREADS} threads"
         steps = {
             write: lambda: _timed(lambda: plain(os.pwritev)),
             read: lambda: _timed(lambda: plain(os.preadv)),
+            checked: lambda: _timed(lambda: plain(read_and_checksum)),
             "RAM to disk": workload.write_behind,
             "engine to disk (CPU copy)": workload.write,
             "disk to RAM": workload.promote,
             "disk to engine (CPU copy)": workload.load,
         }
-        ceilings = {name: [read if name.startswith("disk") else write] for name in steps.keys() - {read, write}}
+        ceilings = {name: [read, checked] if name.startswith("disk") else [write] for name in steps if " to " in name}
         _report(workload.size_bytes, rounds, steps, ceilings)
 
 

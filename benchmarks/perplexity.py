@@ -33,7 +33,9 @@ async def losses(model: str, passages: list[list[int]], settings: dict[str, Any]
     try:
         result = []
         for index, passage in enumerate(passages):
-            async for output in engine.generate(Request(id=index, prompt=packed(passage), max_tokens=1, prompt_logprobs=0)):
+            async for output in engine.generate(
+                Request(id=index, prompt=packed(passage), max_tokens=1, prompt_logprobs=0)
+            ):
                 if output.error:
                     raise SystemExit(output.error)
                 result += [-token.chosen for token in output.prompt_logprobs or []]

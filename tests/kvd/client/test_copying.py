@@ -14,6 +14,7 @@ from kvd import protocol
 from kvd.bench.shapes import SHAPES, Attention
 from kvd.client import Group
 from kvd.client.client import make_copier
+from kvd.client.copying import cpu
 from kvd.client.copying import pool as pool_module
 from kvd.client.copying.job import ExtentError, Placement
 from kvd.client.copying.pool import PIECE_BYTES, Pool
@@ -249,3 +250,12 @@ def test_a_copy_waits_for_its_event_and_goes_wrong_without_it(make_bench, is_loa
         assert set(other.get().ravel()) == {1 if waits else 3}
     else:
         assert set(bench.memory) == {2 if waits else 1}
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 64])
+def test_threads_divide_a_copy_on_the_cpu_in_the_middle_of_objects_and_extents(cores, make_bench, monkeypatch):
+    monkeypatch.setattr(cpu, "THREAD_BYTES", 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    engine = CacheEngine("cpu", [Attention("kv", layers=3, heads=2, head_dim=32)], slots=11)
+    extents, size_bytes = fragments(5, Layout(0, engine.groups[0], "test").spec.object_bytes)
+    assert_round_trip(make_bench(engine.groups[0], size_bytes), engine, extents)
