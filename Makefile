@@ -18,7 +18,9 @@ venv: .venv/installed
 run: venv
 	$(BIN)/inferd serve $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes, which should not each compile the sources.
 test: venv
+	$(BIN)/python -m compileall -q kvd inferd shm kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: venv

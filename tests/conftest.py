@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -8,6 +9,8 @@ HAS_GPU = shutil.which("nvidia-smi") is not None and os.path.exists("/dev/nvidia
 if not HAS_GPU:
     # Triton reads this when a kernel is defined, so it is set before any test imports one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    # Each full collection walks all of torch and transformers. On a GPU they stay, as they free its memory.
+    gc.set_threshold(50_000)
 # Tiny models gain nothing from threads, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

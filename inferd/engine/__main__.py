@@ -1,7 +1,10 @@
 """`CONFIG SOCKET` runs rank 0 for the server at that socket, and `CONFIG` alone runs another rank."""
 
+import contextlib
+import gc
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -11,12 +14,22 @@ from inferd.config import EngineConfig
 from inferd.engine.lifeline import end_with_parent
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make no garbage, and looking for it would take a third of their time."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def main(config_json: str, socket_path: str | None = None) -> None:
     config = msgspec.json.decode(config_json, type=EngineConfig)
     # torch takes seconds to import, and the parent may die meanwhile, so the imports come after the tie.
     if socket_path is None:
         end_with_parent(lambda: None)
-        from inferd.engine.ranks import follow_under_torchrun
+        with _importing():
+            from inferd.engine.ranks import follow_under_torchrun
 
         follow_under_torchrun(config)
     folder = Path(socket_path).parent
@@ -24,7 +37,8 @@ def main(config_json: str, socket_path: str | None = None) -> None:
     link = zmq.Context().socket(zmq.PAIR)
     link.hwm = 0
     link.connect(f"ipc://{socket_path}")
-    from inferd.engine.process import serve
+    with _importing():
+        from inferd.engine.process import serve
 
     serve(config, link)
 
