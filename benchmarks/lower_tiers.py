@@ -123,7 +123,7 @@ class Workload:
         return time.perf_counter() - start_s
 
     def _fetches(self) -> Iterator[protocol.Fetch]:
-        for index, spec in enumerate(self._speaker.groups):
+        for index, spec in sorted(enumerate(self._speaker.groups), key=lambda pair: -pair[1].object_bytes):
             keys = [self._chain[block * KEY_BYTES :][:KEY_BYTES] for block, _ in self._slots[spec.name]]
             step = max(1, self._window_bytes // spec.object_bytes)
             for start in range(0, len(keys), step):

@@ -125,7 +125,8 @@ class _Load:
         return np.flatnonzero(~wanted.tried & (tiers[wanted.blocks] != protocol.NOWHERE))
 
     def _windows(self, window_bytes: int) -> Iterator[tuple[Wanted, np.ndarray]]:
-        for wanted in self._wanted:
+        """Large objects go first, so that the tier reads others while they are checked and copied."""
+        for wanted in sorted(self._wanted, key=lambda wanted: -wanted.layout.spec.object_bytes):
             rows = self._untried(wanted)
             step = min(max(1, window_bytes // wanted.layout.spec.object_bytes), protocol.MAX_BATCH_OBJECTS)
             for start in range(0, len(rows), step):
