@@ -31,6 +31,17 @@ class Window:
     arrived: int = 0  # of those, how many only wait to be published
     answered: bool = False
 
+    @property
+    def wanted(self) -> bool:
+        return self.call.request in self.session.unanswered
+
+    def is_given_up(self, now_s: float) -> bool:
+        return not self.wanted or now_s - self.call.began_s > FETCH_WAIT_S
+
+    def is_due(self, now_s: float) -> bool:
+        """Whether to publish its arrivals now. Publishing them together costs little more than publishing one."""
+        return self.is_given_up(now_s) or 0 < self.arrived == self.reading
+
 
 @dataclass
 class _Promotion:
@@ -60,24 +71,17 @@ class Promotions:
 
     def advance(self, now_s: float, spare: Callable[[], np.ndarray | None]) -> list[Window]:
         """Start what there is room for, and return the windows that are to be answered."""
-        if not self.windows or any(self._is_due(window, now_s) for window in self.windows):
+        if not self.windows or any(window.is_due(now_s) for window in self.windows):
             self._publish_arrivals()
         for window in self.windows:
             waited_s = now_s - window.call.began_s
-            wanted = window.call.request in window.session.unanswered
-            if wanted and len(window.unplaced):
+            if window.wanted and len(window.unplaced):
                 self._place(window, spare() if waited_s < ROOM_WAIT_S / 2 else None)
             settled = not window.reading and (not len(window.unplaced) or waited_s > ROOM_WAIT_S)
-            window.answered = settled or not wanted or waited_s > FETCH_WAIT_S
+            window.answered = settled or window.is_given_up(now_s)
         finished = [window for window in self.windows if window.answered]
         self.windows = [window for window in self.windows if not window.answered]
         return finished
-
-    @staticmethod
-    def _is_due(window: Window, now_s: float) -> bool:
-        """Publishing a window's objects together costs little more than publishing one."""
-        given_up = window.call.request not in window.session.unanswered or now_s - window.call.began_s > FETCH_WAIT_S
-        return given_up or 0 < window.arrived == window.reading
 
     def _place(self, window: Window, spare: np.ndarray | None) -> None:
         store, group, arena = self._store, window.group, window.session.arena
