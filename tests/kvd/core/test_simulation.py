@@ -20,7 +20,7 @@ def quiet(caplog):
 
 @pytest.mark.parametrize("first", range(0, 1000, 250))
 def test_no_wrong_byte_leak_or_exceeded_budget(first):
-    seen = sum((simulate(seed, 36 if seed % 25 else 300) for seed in range(first, first + 250)), Counter())
+    seen = sum((simulate(seed, 48 if seed % 25 else 300) for seed in range(first, first + 250)), Counter())
     assert [name for name in _HAPPENINGS if not seen[name]] == []
 
 
