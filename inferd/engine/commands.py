@@ -49,28 +49,32 @@ class Step(msgspec.Struct, kw_only=True):
     top_logprobs: int | None = None
 
 
-class Prefill(Step, tag=True):
-    joins: list[Join]
-    chunks: list[Chunk]
-    masks: Masks = msgspec.field(default_factory=Masks)
-
-
 class Decode(Step, tag=True):
     rows: list[int]
     state_slots: list[int]
     snapshot_slots: list[int]
+    size: int
+    """On a GPU the batch is padded to so many rows."""
     drafts: int
     awaits_masks: bool = False
     """Masks depend on the tokens of the step before and on the drafts. They are made during the forward pass."""
 
 
+class Prefill(Step, tag=True):
+    joins: list[Join]
+    chunks: list[Chunk]
+    masks: Masks = msgspec.field(default_factory=Masks)
+    riders: Decode | None = None
+    """Running sequences that share the forward pass of a lone chunk."""
+
+
 @dataclass
 class StepResult:
-    """One entry for each chunk or row."""
+    """One entry for each chunk, then one for each row."""
 
     tokens: list[list[int]]
     finite: list[bool]
-    logprobs: list[list[Logprobs]] = field(default_factory=list)
+    logprobs: list[list[Logprobs]]
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
 
 

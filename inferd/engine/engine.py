@@ -103,7 +103,7 @@ class Engine:
             return False
         step = batch.step
         if isinstance(step, Prefill):
-            step.masks = batch.masks([[] for _ in batch.entries])
+            step.masks = batch.masks([[] for _ in step.chunks])
         self._followers.send(step)
         if isinstance(step, Decode) and step.awaits_masks:
             self._drafts = self.worker.launch_without_masks(step)

@@ -35,6 +35,15 @@ class Limits:
         most = min(self.max_batched_tokens, self.max_blocks * BLOCK_TOKENS)
         return [size for size in (64, 128, 192, 256, 384) if size <= most]
 
+    @property
+    def rider_sizes(self) -> list[int]:
+        """Sequences that decode in a short prefill's step are padded to the next of these, if there is one.
+
+        Each makes a graph with each short size, so they are few.
+        """
+        most = self.max_seqs - 1
+        return sorted({self.batch_size_for(min(seqs, most)) for seqs in (8, 32, 128)}) if most else []
+
     def batch_size_for(self, seqs: int) -> int:
         return next(size for size in self.batch_sizes if size >= seqs)
 

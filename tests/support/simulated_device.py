@@ -5,6 +5,7 @@ run at random later times, so a page that is reused too early, or published unde
 """
 
 from collections import deque
+from functools import partial
 
 from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Prefill, Release, StepResult, Store
 from inferd.models.cache_groups import BLOCK_TOKENS
@@ -41,23 +42,27 @@ class SimulatedDevice:
         """By row: the true hashes of what has been computed. The scheduler's view is checked against this."""
         self.next_tokens = {}
         self.queue = deque()
+        self.mixed_steps = 0
 
     def launch(self, batch):
-        prompts = batch.entries if isinstance(batch.step, Prefill) else []
+        prompts = [entry for entry in batch.entries if not entry.decodes]
         self.queue.append((batch.step, [prefix_hashes(entry.seq.tokens) for entry in prompts]))
 
     def run_one(self):
         step, hashes = self.queue.popleft()
-        for join in step.joins if isinstance(step, Prefill) else []:
+        joins, chunks, decode = (step.joins, step.chunks, step.riders) if isinstance(step, Prefill) else ([], [], step)
+        for join in joins:
             self.tables[join.row] = {}
-        for group, row, block, page in step.table_edits:
+        for group, row, block, page in step.table_edits + (decode.table_edits if chunks and decode else []):
             self.tables[row][group, block] = page
-        if isinstance(step, Prefill):
-            tokens = [self._chunk(chunk, truth) for chunk, truth in zip(step.chunks, hashes, strict=True)]
-        else:
-            rows = zip(step.rows, step.state_slots, step.snapshot_slots, strict=True)
-            tokens = [self._decode(*row, step.drafts) for row in rows]
-        return StepResult(tokens, [True] * len(tokens))
+        work = [partial(self._chunk, chunk, truth) for chunk, truth in zip(chunks, hashes, strict=True)]
+        if decode:
+            rows = zip(decode.rows, decode.state_slots, decode.snapshot_slots, strict=True)
+            work += [partial(self._decode, *row, decode.drafts) for row in rows]
+            self.mixed_steps += bool(chunks)
+        # A step's sequences run side by side, so none may count on an order.
+        tokens = {index: work[index]() for index in self.random.sample(range(len(work)), len(work))}
+        return StepResult([tokens[index] for index in range(len(work))], [True] * len(work), [[] for _ in work])
 
     def _chunk(self, chunk, truth):
         end = chunk.start + len(chunk.tokens)
@@ -131,7 +136,7 @@ class SimulatedKvd:
             keys = self.matches.pop(command.lookup)
             for group, pairs in enumerate(command.units):
                 for block, unit in pairs:
-                    if self.random.random() < self.fault_rate / 10:
+                    if self.random.random() < self.fault_rate / 4:
                         self.objects.pop((group, keys[block]), None)
                     units[group][unit] = _copy(self.objects.get((group, keys[block]), [GARBAGE] * BLOCK_TOKENS))
                     if (group, keys[block]) not in self.objects:

@@ -8,7 +8,8 @@ import torch
 
 from inferd.engine.commands import Decode, Masks, StepResult
 from inferd.engine.execution.graphs import GraphPool
-from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
+from inferd.engine.execution.mixed import mix
+from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.workspace import Workspace, aligned_length
 from inferd.models.batch import Batch
 from inferd.models.cache_groups import BLOCK_TOKENS
@@ -37,6 +38,8 @@ class Decoder:
         self._drafts = torch.zeros(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._outputs = torch.zeros(limits.max_decode_tokens + 2 * limits.max_seqs, dtype=torch.int32, device=device)
         self._logits = torch.empty(limits.max_decode_tokens, space.plan.spec.vocab_size, device=device)
+        self.chunk_logits = torch.empty(1, space.plan.spec.vocab_size, device=device)
+        """Of the last token of the chunk that the batch last rode with."""
         self._counting = torch.arange(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
@@ -44,8 +47,7 @@ class Decoder:
     def warm_up(self, size: int, pool: GraphPool | None) -> None:
         """Runs a batch of padding, and captures it if there is a memory pool for graphs."""
         drafts = self._space.plan.limits.drafts_for(size)
-        self._inputs[:3] = 0
-        self._inputs[3] = -1
+        self.clear()
         stages = [self._draft, self._verify, self._accept][0 if drafts else 1 :]
         for stage in stages:
             stage(size, drafts)
@@ -53,6 +55,14 @@ class Decoder:
             for stage in stages:
                 with pool.capture() as self._graphs[stage, size]:
                     stage(size, drafts)
+
+    def clear(self) -> None:
+        """Makes every row padding."""
+        self._inputs[:3] = 0
+        self._inputs[3] = -1
+
+    def size_of(self, step: Decode) -> int:
+        return step.size if self._space.device.type == "cuda" else len(step.rows)
 
     def draft(self, step: Decode) -> torch.Tensor:
         """Starts a step. Returns the buffer [rows, drafts] from which `verify` takes its drafts."""
@@ -73,26 +83,42 @@ class Decoder:
             self._space.load_masks(masks)
             self._inputs[3, : len(masks.rows)].copy_(self._space.staged(np.array(masks.rows)), non_blocking=True)
         self._run(self._accept, step)
+        return Pending(*self.report(step))
+
+    def ride(self, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, last: torch.Tensor) -> torch.Tensor:
+        """Verifies and accepts in one forward pass with a chunk, and returns the chunk's hidden states.
+
+        It follows `draft`, and may be captured in a graph. `last` [1] is the row of the chunk's last token.
+        """
+        model = self._space.model
+        starts, own_tokens, own_batch = self._to_verify(size, drafts)
+        hidden = model.forward(torch.cat([tokens, own_tokens]), mix(batch, own_batch))
+        own_hidden = hidden[len(tokens) :]
+        logits = model.logits(torch.cat([own_hidden, hidden[last]]))
+        self._logits[: len(own_tokens)], self.chunk_logits[:] = logits[:-1], logits[-1:]
+        self._accept_pass(size, drafts, _Pass(starts, own_tokens, own_hidden.view(size, drafts + 1, -1), own_batch))
+        return hidden[: len(tokens)]
+
+    def report(self, step: Decode) -> Report[StepResult]:
+        """Of the step that was last accepted."""
         count, width = len(step.rows), step.drafts + 1
         tensors = {"rows": self._outputs_of(count, width)}
         if step.top_logprobs is not None:
             scores = top_logprobs(self._logits[: count * width], tensors["rows"][:, 2:].flatten(), step.top_logprobs)
-            tensors |= logprob_tensors("logprobs", scores)
+            tensors |= logprob_tensors("row_logprobs", scores)
 
         def read(values: dict[str, list]) -> StepResult:
-            logprobs = read_logprobs("logprobs", values)
+            logprobs = read_logprobs("row_logprobs", values)
             return StepResult(
                 [tokens[:accepted] for _, accepted, *tokens in values["rows"]],
                 [bool(row[0]) for row in values["rows"]],
-                [logprobs[first : first + width] for first in range(0, len(logprobs), width)],
+                [logprobs[first : first + width] for first in range(0, count * width, width)],
             )
 
-        return Pending(tensors, read)
+        return tensors, read
 
     def _run(self, stage: _Stage, step: Decode) -> None:
-        size = len(step.rows)
-        if self._space.device.type == "cuda":
-            size = self._space.plan.limits.batch_size_for(size)
+        size = self.size_of(step)
         if graph := self._graphs.get((stage, size)):
             graph.replay()
         else:
@@ -119,7 +145,8 @@ class Decoder:
             space.agree(token)
             self._drafts_of(size, drafts)[:, index] = token
 
-    def _verify(self, size: int, drafts: int) -> None:
+    def _to_verify(self, size: int, drafts: int) -> tuple[torch.Tensor, torch.Tensor, Batch]:
+        """Each row's start, and a forward pass's tokens and batch."""
         space, width = self._space, drafts + 1
         rows, state_slots, snapshot_slots = self._inputs[:3, :size]
         starts, tokens = space.lengths[rows], space.tokens[rows]
@@ -130,14 +157,19 @@ class Decoder:
         groups = space.plan.spec.groups
         attention = {groups[index].name: paged.decode(rows, starts, width) for index, paged in space.attention.items()}
         gdn = space.gdn.decode(state_slots, starts, width, snapshot_slots) if space.gdn else None
-        batch = Batch(positions, attention, gdn)
+        return starts, tokens, Batch(positions, attention, gdn)
 
-        hidden = space.model.forward(tokens, batch)
-        self._logits[: size * width] = space.model.logits(hidden)
-        self._passes[size] = _Pass(starts, tokens, hidden.view(size, width, -1), batch)
+    def _verify(self, size: int, drafts: int) -> None:
+        model, (starts, tokens, batch) = self._space.model, self._to_verify(size, drafts)
+        hidden = model.forward(tokens, batch)
+        self._logits[: len(tokens)] = model.logits(hidden)
+        self._passes[size] = _Pass(starts, tokens, hidden.view(size, drafts + 1, -1), batch)
 
     def _accept(self, size: int, drafts: int) -> None:
-        space, width, done = self._space, drafts + 1, self._passes[size]
+        self._accept_pass(size, drafts, self._passes[size])
+
+    def _accept_pass(self, size: int, drafts: int, done: _Pass) -> None:
+        space, width = self._space, drafts + 1
         rows, starts = self._inputs[0, :size], done.starts
         logits, mask_rows = self._logits[: size * width], self._inputs[3, : size * width]
         drafted = self._drafts_of(size, drafts) if drafts else None

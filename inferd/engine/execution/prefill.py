@@ -1,4 +1,4 @@
-"""One forward pass over chunks of prompts."""
+"""One forward pass over chunks of prompts, and over the running sequences that ride with a lone one."""
 
 import itertools
 
@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from inferd.engine.commands import Prefill, StepResult
-from inferd.engine.execution.results import Pending, logprob_tensors, read_logprobs
+from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
 from inferd.engine.limits import SCORED_ROWS
@@ -16,12 +17,14 @@ from inferd_kernels.attention import AttentionStep
 from inferd_kernels.sampling import top_logprobs
 
 
-def run_prefill(space: Workspace, step: Prefill, graphs: list[ShortPrefill]) -> Pending[StepResult]:
+def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[ShortPrefill]) -> Pending[StepResult]:
     """`graphs` are in ascending order of size."""
     for join in step.joins:
         space.join(join)
     space.edit_tables(step)
-    chunks = step.chunks
+    chunks, riders = step.chunks, step.riders
+    if riders:
+        decoder.draft(riders)
     lengths = [len(chunk.tokens) for chunk in chunks]
     firsts = [0, *itertools.accumulate(lengths)]
     tokens, positions, owners = space.upload(
@@ -29,18 +32,27 @@ def run_prefill(space: Workspace, step: Prefill, graphs: list[ShortPrefill]) -> 
         np.concatenate([np.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]),
         np.repeat(np.arange(len(chunks)), lengths),
     )
-    if len(chunks) == 1 and (graph := next((graph for graph in graphs if graph.takes(chunks[0])), None)):
+    if graph := next((graph for graph in graphs if graph.takes(step)), None):
         hidden = graph.forward(chunks[0])
     else:
         gdn = space.gdn.prefill([gdn_sequence(chunk) for chunk in chunks]) if space.gdn else None
         groups = [index for index in space.attention if index != space.drafts_group]
-        hidden = space.model.forward(tokens, Batch(positions, _attention(space, step, groups), gdn))
+        batch = Batch(positions, _attention(space, step, groups), gdn)
+        if riders:
+            (last,) = space.upload([len(tokens) - 1])
+            hidden = decoder.ride(decoder.size_of(riders), riders.drafts, tokens, batch, last)
+        else:
+            hidden = space.model.forward(tokens, batch)
 
     sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
     tensors = {"finite": sums.isfinite()}
     sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
     if sampling:
-        tensors |= _sample(space, step, hidden, [(index, firsts[index + 1] - 1) for index in sampling])
+        if riders:
+            logits = decoder.chunk_logits
+        else:
+            logits = space.model.logits(hidden[space.upload([firsts[index + 1] - 1 for index in sampling])[0]])
+        tensors |= _sample(space, step, logits)
     for index, chunk in enumerate(chunks):
         if chunk.scored:
             scores = _score(space, hidden[firsts[index] :], chunk.scored, step.top_logprobs or 0)
@@ -59,7 +71,18 @@ def run_prefill(space: Workspace, step: Prefill, graphs: list[ShortPrefill]) -> 
         result.prompt_logprobs = {index: read_logprobs(f"prompt{index}:", values) for index in range(len(chunks))}
         return result
 
-    return Pending(tensors, read)
+    return Pending(*_followed_by((tensors, read), decoder.report(riders))) if riders else Pending(tensors, read)
+
+
+def _followed_by(chunks: Report[StepResult], rows: Report[StepResult]) -> Report[StepResult]:
+    def read(values: dict[str, list]) -> StepResult:
+        first, second = chunks[1](values), rows[1](values)
+        first.tokens += second.tokens
+        first.finite += second.finite
+        first.logprobs += second.logprobs
+        return first
+
+    return chunks[0] | rows[0], read
 
 
 def _attention(space: Workspace, step: Prefill, groups: list[int]) -> dict[str, AttentionStep]:
@@ -72,19 +95,15 @@ def _attention(space: Workspace, step: Prefill, groups: list[int]) -> dict[str, 
     return attention
 
 
-def _sample(
-    space: Workspace, step: Prefill, hidden: torch.Tensor, ends: list[tuple[int, int]]
-) -> dict[str, torch.Tensor]:
-    """`ends` pairs each chunk that ends its prompt with its last row in `hidden`."""
-    chunks = [step.chunks[index] for index, _ in ends]
+def _sample(space: Workspace, step: Prefill, logits: torch.Tensor) -> dict[str, torch.Tensor]:
+    """`logits` has a row for each chunk that ends its prompt."""
+    chunks = [chunk for chunk in step.chunks if chunk.samples]
     space.load_masks(step.masks)
-    rows, starts, lasts, mask_rows = space.upload(
+    rows, starts, mask_rows = space.upload(
         [chunk.row for chunk in chunks],
         [chunk.start + len(chunk.tokens) - 1 for chunk in chunks],
-        [last for _, last in ends],
         step.masks.rows or [-1] * len(chunks),
     )
-    logits = space.model.logits(hidden[lasts])
     tokens, _, finite = space.sampler.sample(logits, rows, starts, None, space.masks, mask_rows)
     space.agree(tokens)
     space.lengths[rows] = starts + 1

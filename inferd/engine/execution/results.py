@@ -8,6 +8,8 @@ import torch
 from inferd.engine.messages import Logprobs
 
 Result = TypeVar("Result")
+Report = tuple[dict[str, torch.Tensor], Callable[[dict[str, list]], Result]]
+"""What a `Pending` is made of."""
 
 
 class Pending(Generic[Result]):

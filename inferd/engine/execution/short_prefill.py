@@ -1,4 +1,4 @@
-"""The forward pass over one short chunk, as a CUDA graph.
+"""The forward pass over one short chunk and its riders, as a CUDA graph.
 
 What remains of a prompt after a hit is so short that Python takes longer to launch its kernels than they take to run.
 """
@@ -6,7 +6,8 @@ What remains of a prompt after a hit is so short that Python takes longer to lau
 import numpy as np
 import torch
 
-from inferd.engine.commands import Chunk
+from inferd.engine.commands import Chunk, Prefill
+from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.graphs import GraphPool
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
 from inferd.models.batch import Batch
@@ -16,17 +17,22 @@ from inferd.models.cache_groups import BLOCK_TOKENS
 class ShortPrefill:
     """A chunk is padded to `size`. Like rejected drafts, the padding's keys and values land past the sequence's end."""
 
-    def __init__(self, space: Workspace, size: int, pool: GraphPool) -> None:
-        self._space, self._size = space, size
-        self._inputs = torch.zeros(3, size, dtype=torch.int32, device=space.device)
-        """Tokens, positions, and the row."""
+    def __init__(self, space: Workspace, decoder: Decoder, size: int, riders: int, pool: GraphPool) -> None:
+        """`riders` is the size of their batch, or 0."""
+        self._space, self._decoder, self._size, self._riders = space, decoder, size, riders
+        self._inputs = torch.zeros(4, size, dtype=torch.int32, device=space.device)
+        """Tokens, positions, the row, and the index of the last token."""
         self._gdn = space.gdn.padded_prefill(size) if space.gdn else None
         self._assign(Chunk(row=0, start=0, tokens=[0] * size))
+        decoder.clear()
         self._forward()
         with pool.capture() as self._graph:
             self._hidden = self._forward()
 
-    def takes(self, chunk: Chunk) -> bool:
+    def takes(self, step: Prefill) -> bool:
+        if len(step.chunks) > 1 or (step.riders.size if step.riders else 0) != self._riders:
+            return False
+        chunk = step.chunks[0]
         within_table = chunk.start + self._size <= self._space.plan.limits.max_blocks * BLOCK_TOKENS
         return len(chunk.tokens) <= self._size and chunk.start % BLOCK_TOKENS == 0 and within_table
 
@@ -38,16 +44,20 @@ class ShortPrefill:
 
     def _assign(self, chunk: Chunk) -> None:
         tokens = np.resize(chunk.tokens, self._size)
-        inputs = np.stack([tokens, chunk.start + np.arange(self._size), np.full(self._size, chunk.row)])
+        positions = chunk.start + np.arange(self._size)
+        inputs = np.stack(np.broadcast_arrays(tokens, positions, chunk.row, len(chunk.tokens) - 1))
         self._inputs.copy_(self._space.staged(inputs), non_blocking=True)
         if self._gdn:
             self._gdn.assign(gdn_sequence(chunk))
 
     def _forward(self) -> torch.Tensor:
-        space, (tokens, positions, rows) = self._space, self._inputs
+        space, (tokens, positions, rows, last) = self._space, self._inputs
         attention = {
             space.plan.spec.groups[index].name: paged.decode(rows[:1], positions[:1], self._size)
             for index, paged in space.attention.items()
             if index != space.drafts_group
         }
-        return space.model.forward(tokens, Batch(positions, attention, self._gdn))
+        batch = Batch(positions, attention, self._gdn)
+        if self._riders:
+            return self._decoder.ride(self._riders, space.plan.limits.drafts_for(self._riders), tokens, batch, last[:1])
+        return space.model.forward(tokens, batch)

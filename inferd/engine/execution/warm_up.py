@@ -1,5 +1,6 @@
 """Runs every kind of step once before serving, so that no request meets a compile or runs out of memory."""
 
+import itertools
 import logging
 
 import torch
@@ -23,11 +24,11 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
         if index != space.drafts_group:
             attention.warm_up()
     largest = min(limits.max_batched_tokens, limits.max_seqs * limits.max_model_len)
-    _prefill(space, largest, -(-largest // limits.max_model_len))
-    _prefill(space, min(largest, 16 * limits.max_seqs), min(largest, limits.max_seqs))
+    _prefill(space, decoder, largest, -(-largest // limits.max_model_len))
+    _prefill(space, decoder, min(largest, 16 * limits.max_seqs), min(largest, limits.max_seqs))
     for tokens in sorted({*WARM_UP_ROWS, *WARM_UP_TOKENS, BLOCK_TOKENS}):
         if tokens <= min(largest, limits.max_model_len):
-            _prefill(space, tokens, 1)
+            _prefill(space, decoder, tokens, 1)
     for rows in WARM_UP_ROWS:
         space.model.logits(space.hidden.new_zeros(rows, space.hidden.shape[1]))
     space.host_tables.fill(0)
@@ -37,7 +38,8 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
     pool = GraphPool() if graphs else None
     with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
         # From the largest down, so that the smaller ones reuse its memory.
-        short = [ShortPrefill(space, size, pool) for size in reversed(limits.short_prefill_sizes)] if pool else []
+        sizes = reversed(list(itertools.product(limits.short_prefill_sizes, [0, *limits.rider_sizes])))
+        short = [ShortPrefill(space, decoder, size, riders, pool) for size, riders in sizes] if pool else []
         for size in reversed(limits.batch_sizes):
             decoder.warm_up(size, pool)
     torch.cuda.synchronize()
@@ -51,7 +53,7 @@ def report_late_compiles() -> None:
     knobs.compilation.listener = lambda src, **_: log.warning("The kernel %s was compiled after the start.", src.name)
 
 
-def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
+def _prefill(space: Workspace, decoder: Decoder, tokens: int, seqs: int) -> None:
     """Every block is page 1, since there may be fewer pages than this. The results are of no use."""
     step = Prefill(joins=[], chunks=[], top_logprobs=1)
     for row in range(1, seqs + 1):
@@ -60,4 +62,4 @@ def _prefill(space: Workspace, tokens: int, seqs: int) -> None:
         ids = [token % space.plan.spec.vocab_size for token in range(length)]
         scored = ids if row == 1 and length <= BLOCK_TOKENS else []
         step.chunks.append(Chunk(row=row, start=0, tokens=ids, state_slot=row, samples=True, scored=scored))
-    run_prefill(space, step, [])
+    run_prefill(space, decoder, step, [])

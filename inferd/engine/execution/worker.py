@@ -56,7 +56,7 @@ class Worker:
     @torch.inference_mode()
     def launch(self, step: Prefill | Decode) -> Pending[StepResult]:
         if isinstance(step, Prefill):
-            return self._launched(step, run_prefill(self.space, step, self._short_prefills))
+            return self._launched(step, run_prefill(self.space, self.decoder, step, self._short_prefills))
         self.decoder.draft(step)
         self.decoder.verify(step)
         return self._launched(step, self.decoder.accept(step, Masks()))

@@ -1,4 +1,4 @@
-"""Builds the next step from the running sequences. A step is all prefill or all decode."""
+"""Builds the next step from the running sequences. It is prefill, decode, or a short chunk with decoding riders."""
 
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ class Entry:
     seq: Sequence
     tokens: int
     samples: bool = True
+    decodes: bool = False
     snapshots: dict[int, int] = field(default_factory=dict)
     """State slots that the step fills, by block count."""
     state_source: int = 0
@@ -34,10 +35,13 @@ class Batch:
     entries: list[Entry]
 
     def masks(self, drafts: list[list[int]]) -> Masks:
-        """What the grammars allow, once all earlier steps are committed. `drafts` has a list for each entry."""
+        """What the grammars allow, once all earlier steps are committed.
+
+        `drafts` has a list for each entry but the riders, which have no grammar.
+        """
         bits: list[np.ndarray] = []
         rows: list[int] = []
-        for entry, drafted in zip(self.entries, drafts, strict=True):
+        for entry, drafted in zip(self.entries, drafts, strict=False):
             if entry.samples and (allowed := entry.seq.allowed_tokens(drafted)) is not None:
                 rows += range(len(bits), len(bits) + len(allowed))
                 bits += list(allowed)
@@ -56,11 +60,15 @@ class Batcher:
         """Set when a sequence could not go on for want of a page."""
 
     def decode(self) -> Batch | None:
+        ready = self._ready_to_decode()
+        return self._decode(ready, self._limits.batch_size_for(len(ready))) if ready else None
+
+    def _ready_to_decode(self) -> list[Sequence]:
         ready = [seq for seq in self._running if seq.phase is Phase.DECODE]
-        ready = [seq for seq in ready if seq.generated + seq.home.samples_in_flight < seq.request.max_tokens]
-        if not ready:
-            return None
-        drafts = self._limits.drafts_for(len(ready))
+        return [seq for seq in ready if seq.generated + seq.home.samples_in_flight < seq.request.max_tokens]
+
+    def _decode(self, ready: list[Sequence], size: int) -> Batch | None:
+        drafts = self._limits.drafts_for(size)
         for seq in ready:
             end = seq.home.computed + seq.home.ahead + drafts + 1
             if end > self._cache.reach(seq.home):
@@ -68,11 +76,11 @@ class Batcher:
                 return None
             self._cache.grow(seq.home, end)
 
-        step = Decode(rows=[], state_slots=[], snapshot_slots=[], drafts=drafts)
+        step = Decode(rows=[], state_slots=[], snapshot_slots=[], size=size, drafts=drafts)
         step.awaits_masks = any(seq.matcher for seq in ready)
         entries = []
         for seq in ready:
-            home, entry = seq.home, Entry(seq, drafts + 1)
+            home, entry = seq.home, Entry(seq, drafts + 1, decodes=True)
             boundary = home.computed // BLOCK_TOKENS + 1
             # Only the device knows which step crosses the boundary, so each one that may do so gets the slot.
             if self._cache.state is not None and home.computed + home.ahead + entry.tokens >= boundary * BLOCK_TOKENS:
@@ -98,7 +106,26 @@ class Batcher:
                 budget -= entry.tokens
             if not budget:
                 break
-        return self._batch(step, entries) if entries else None
+        if not entries:
+            return None
+        batch = self._batch(step, entries)
+        if len(entries) == 1 and (riders := self._riders(entries[0], budget)):
+            assert isinstance(riders.step, Decode)
+            step.riders = riders.step
+            batch.entries += riders.entries
+        return batch
+
+    def _riders(self, chunk: Entry, budget: int) -> Batch | None:
+        """A short chunk's step costs little more than reading the weights, which the running sequences need too."""
+        limits = self._limits
+        ready = [seq for seq in self._ready_to_decode() if seq is not chunk.seq]
+        size = next((size for size in limits.rider_sizes if size >= len(ready)), None)
+        if not ready or size is None or chunk.tokens > max(limits.short_prefill_sizes, default=0):
+            return None
+        # A grammar's masks depend on the step before, which may still be running.
+        if size * (limits.drafts_for(size) + 1) > budget or any(seq.matcher for seq in ready):
+            return None
+        return self._decode(ready, size)
 
     def _chunk(self, seq: Sequence, budget: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
         home = seq.home

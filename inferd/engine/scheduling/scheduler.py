@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 
-from inferd.engine.commands import Decode, Prefill, StepResult
+from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.limits import STEPS_IN_FLIGHT, Limits
 from inferd.engine.messages import Logprobs, Output, Stats
 from inferd.engine.scheduling.admission import Admission
@@ -26,7 +26,7 @@ class Scheduler:
         self._batcher = Batcher(limits, cache, self.publisher, self.admission.running)
         self._sequences: dict[int, Sequence] = {}
         self._step_numbers = itertools.count(1)
-        self._last_was_prefill = False
+        self._decode_is_due = False
         self._preemptions = self._drafted_tokens = self._accepted_tokens = 0
 
     @property
@@ -53,7 +53,7 @@ class Scheduler:
         self.publisher.flush()
         if batch:
             batch.step.number = next(self._step_numbers)
-            self._last_was_prefill = isinstance(batch.step, Prefill)
+            self._decode_is_due = not batch.entries[-1].decodes
             self.in_flight.append(batch)
         return batch
 
@@ -73,12 +73,12 @@ class Scheduler:
             if not result.finite[index]:
                 seq.error = "the model's output was not finite"
             if seq.phase is Phase.ENDED or seq.error:
-                if isinstance(batch.step, Prefill):
+                if not entry.decodes:
                     self.cache.release_state(*entry.snapshots.values())
                 if seq.phase is not Phase.ENDED:
                     output = Output(seq.request.id, [], "error", seq.error)
             else:
-                output = self._advance(batch.step, entry, result, index)
+                output = self._advance(entry, result, index)
             if output:
                 outputs.append((seq, output))
             if seq.phase is Phase.ENDED:
@@ -108,7 +108,7 @@ class Scheduler:
     def _next_batch(self) -> Batch | None:
         """Prefill and decode take turns, so that neither holds up the other for more than a step."""
         self._batcher.short_of_pages = False
-        if self._last_was_prefill and (batch := self._batcher.decode()):
+        if self._decode_is_due and (batch := self._batcher.decode()):
             return batch
         prefilling = any(isinstance(batch.step, Prefill) for batch in self.in_flight)
         return self._batcher.prefill(more_will_come_free=prefilling) or self._batcher.decode()
@@ -125,22 +125,22 @@ class Scheduler:
         self._preemptions += 1
         return True
 
-    def _advance(self, step: Prefill | Decode, entry: Entry, result: StepResult, index: int) -> Output | None:
+    def _advance(self, entry: Entry, result: StepResult, index: int) -> Output | None:
         seq, home, tokens = entry.seq, entry.seq.home, result.tokens[index]
         snapshots = entry.snapshots
-        if isinstance(step, Prefill):
+        if not entry.decodes:
             home.computed += entry.tokens
             seq.prompt_logprobs += _trimmed(result.prompt_logprobs.get(index, []), seq.request.prompt_logprobs)
         else:
             before = home.computed // BLOCK_TOKENS
             home.computed += len(tokens)
-            self._drafted_tokens += step.drafts
+            self._drafted_tokens += entry.tokens - 1
             self._accepted_tokens += len(tokens) - 1
             if home.computed // BLOCK_TOKENS > before and before + 1 in snapshots:
                 home.next_snapshot_slot = 0
             else:
                 snapshots = {}
-        output = self._emit(seq, tokens, result.logprobs[index] if result.logprobs else []) if tokens else None
+        output = self._emit(seq, tokens, result.logprobs[index]) if tokens else None
         self.publisher.advance(seq, snapshots)
         return output
 

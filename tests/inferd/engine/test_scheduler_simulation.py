@@ -76,7 +76,8 @@ def simulate(groups, seed):
     stats = scheduler.stats(True)
     assert scheduler.is_idle and not open_requests, stats
     assert not any(stats.units_in_use.values()) and not kvd.matches
-    return Counter(stats.cached_tokens, preemptions=stats.preemptions, failed_loads=stats.failed_loads)
+    events = {"preemptions": stats.preemptions, "failed_loads": stats.failed_loads, "mixed_steps": device.mixed_steps}
+    return Counter(stats.cached_tokens | events)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -84,4 +85,4 @@ def test_answers_are_right_and_nothing_leaks(model):
     seen = sum(
         (simulate(MODELS[model], seed) for seed in range(int(os.environ.get("SIMULATION_SEEDS", 30)))), Counter()
     )
-    assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads")), seen
+    assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads", "mixed_steps")), seen

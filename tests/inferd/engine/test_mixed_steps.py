@@ -1,0 +1,65 @@
+"""Running sequences decode in the step of a hit's last tokens, and nobody's answer changes."""
+
+import pytest
+import torch
+
+from inferd.engine.commands import Prefill
+from inferd.engine.limits import Limits
+from tests.support import tiny
+from tests.support.engine import DEVICES, running
+
+
+def record_steps(driver):
+    steps, launch = [], driver.engine.worker.launch
+    driver.engine.worker.launch = lambda step: steps.append(step) or launch(step)
+    return steps
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "drafts", "neighbours"), [("qwen3_5", 0, 10), ("qwen3_5", 3, 2), ("qwen3_5_moe", 0, 1), ("gemma4", 0, 2)]
+)
+def test_neighbours_lose_no_step_to_a_restored_prompt(name, drafts, neighbours, device, kvd):
+    text, salt = tiny.prompt(1, 330), f"{device}{drafts}"
+    prompts = [tiny.prompt(2 + index % 2, 50 + index) for index in range(neighbours)]
+    settings = {"num_speculative_tokens": drafts, "max_num_seqs": neighbours + 1}
+    with running(name, kvd, device=device, **settings) as driver:
+        driver.generate(text[:200], 1, cache_salt=salt)
+        driver.poison()
+        ids = [driver.submit(prompt, 1000, logprobs=1) for prompt in prompts]
+        driver.run_until(lambda: all(driver.replies[request_id].tokens for request_id in ids))
+        steps = record_steps(driver)
+        # A tail of one token, and 128 new tokens before a tail of ten.
+        for length in (193, 330):
+            prompts.append(text[:length])
+            ids.append(driver.submit(text[:length], 3, logprobs=2, cache_salt=salt))
+            driver.run_until(lambda: driver.replies[ids[-1]].finish)
+        for request_id in ids[:neighbours]:
+            driver.engine.stop(request_id, 0)
+        driver.drain()
+
+    assert driver.replies[ids[-2]].cached == {"ram": 192}
+    mixed = [(len(step.chunks[0].tokens), len(step.riders.rows)) for step in steps if isinstance(step, Prefill)]
+    assert mixed == [(1, neighbours), (128, neighbours), (10, neighbours)]
+    for prompt, request_id in zip(prompts, ids, strict=True):
+        reply = driver.replies[request_id]
+        expected = tiny.logits(name, prompt + reply.tokens).log_softmax(-1)[len(prompt) - 1 : -1].max(-1)
+        assert reply.tokens == expected.indices.tolist()
+        chosen = torch.tensor([entry.chosen for entry in reply.logprobs])
+        torch.testing.assert_close(chosen, expected.values, atol=1e-3, rtol=0)
+
+
+def test_riders_count_towards_a_steps_tokens():
+    with running("llama", max_num_batched_tokens=64) as driver:
+        neighbour = driver.submit([1, 2], 100)
+        driver.run_until(lambda: driver.replies[neighbour].tokens)
+        steps = record_steps(driver)
+        request = driver.submit(tiny.prompt(1, 70), 1)
+        driver.run_until(lambda: driver.replies[request].finish)
+    prefills = [(len(step.chunks[0].tokens), bool(step.riders)) for step in steps if isinstance(step, Prefill)]
+    assert prefills == [(64, False), (6, True)]
+
+
+@pytest.mark.parametrize(("max_seqs", "sizes"), [(1, []), (2, [1]), (4, [4]), (20, [8, 20]), (512, [8, 32, 128])])
+def test_riders_come_in_few_sizes(max_seqs, sizes):
+    assert Limits(max_model_len=64, max_seqs=max_seqs, max_batched_tokens=64, max_drafts=0).rider_sizes == sizes
