@@ -126,11 +126,10 @@ class HeaderTable:
         self.erase(rows[~whole])
         return rows[whole], len(rows) - int(np.count_nonzero(whole))
 
-    def save_hints(self, start: int, hints: np.ndarray) -> None:
+    def save_hints(self, rows: np.ndarray | slice, hints: np.ndarray) -> None:
         """Hints change often and only guide eviction, so they stand outside the check."""
-        records = self.records[start : start + len(hints)]
-        records["hint"] = hints
-        records["hint_check"] = ~hints
+        self.records["hint"][rows] = hints
+        self.records["hint_check"][rows] = ~hints
 
     def hints(self, rows: np.ndarray) -> np.ndarray:
         """0 where none is whole."""

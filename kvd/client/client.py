@@ -150,11 +150,11 @@ class Client:
         by_group = defaultdict(list)
         for item in items:
             by_group[item.group].append(item)
-        batches = []
+        batches: list[Batch] = []
         for name, group_items in by_group.items():
             layout = self._layout(name)
             if layout.group.writes:
-                batches += Batch.split(layout, group_items)
+                batches += Batch.split(layout, group_items, first=not batches)
         return self._storer.store(batches, after)
 
     def supersede(self, group: str, keys: Sequence[bytes]) -> None:

@@ -13,6 +13,7 @@ from kvd.client.attachment import Attachment, Session
 from kvd.client.copying.job import Copier, Placement, Running, objects_per_job
 from kvd.client.groups import Layout
 
+_FIRST_BATCH_BYTES = 128 << 20
 _log = logging.getLogger("kvd.client")
 
 
@@ -47,9 +48,15 @@ class Batch:
         )
 
     @staticmethod
-    def split(layout: Layout, items: Sequence[Item]) -> list["Batch"]:
-        step = objects_per_job(layout)
-        return [Batch(layout, items[start : start + step]) for start in range(0, len(items), step)]
+    def split(layout: Layout, items: Sequence[Item], first: bool) -> list["Batch"]:
+        """`first` begins a store. Its batches start small, since no copy runs until the first is reserved."""
+        most = objects_per_job(layout)
+        step = max(1, min(most, _FIRST_BATCH_BYTES // layout.spec.object_bytes)) if first else most
+        batches, start = [], 0
+        while start < len(items):
+            batches.append(Batch(layout, items[start : start + step]))
+            start, step = start + step, min(most, 2 * step)
+        return batches
 
 
 class _Store:

@@ -100,6 +100,7 @@ class Machine:
 
     def handle(self, call: Call, epoch: int, request: protocol.EngineRequest) -> None:
         self.now_s = call.began_s
+        self.store.admit_commits()
         session = self.sessions.get(call.client)
         try:
             if epoch != self.epoch and not isinstance(request, protocol.Hello):
@@ -247,6 +248,7 @@ class Machine:
     def advance(self, now_s: float) -> None:
         """Do what no reply had to wait for, and what has become possible or due."""
         self.now_s = now_s
+        self.store.admit_commits()
         if now_s >= self._record_s:
             self.record_lookups()
         self._poll_tiers()
@@ -257,7 +259,7 @@ class Machine:
         if self._poll_tiers():
             self._answer_fetches()
         if not (len(self.reservations) or self._reserving or self._unrecorded) and self._promotions.idle:
-            self.store.prepare_eviction()
+            self.store.prepare_eviction(self._unsaved())
         if now_s - self._chores_s >= _CHORES_S:
             self._chores_s = now_s
             self._do_chores()

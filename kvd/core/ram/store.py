@@ -22,6 +22,8 @@ from shm.table import COMMITTED, RECORD, RESERVED, HeaderTable
 ALGORITHM = 1  # `shm.checksum.ALGORITHM`; that module is slow to load
 _PIECE_PAGES = 1024  # copies of 4 MiB come close to the speed of the bus
 _SLACK_SHARE = 25  # up to this fraction of the pool is left free, so that small holes can grow together
+_HEADROOM_PAGES = (128 << 20) // PAGE_BYTES  # a store's first batch
+_HEADROOM_POOL_PAGES = 32 * _HEADROOM_PAGES  # smaller pools cannot afford it
 _HINT_ROWS = 1 << 14
 
 
@@ -49,7 +51,10 @@ class RamStore:
         self.quota_bytes: dict[str, int] = {}
         self.counters: Counter[str] = Counter()
         self._next_hint = 0
-        self._largest_request_pages = 0  # since `prepare_eviction`
+        self._requested_pages = 0  # since `prepare_eviction`
+        self._last_arena: int | None = None
+        self._prepared_at = 0  # on eviction's clock
+        self._unadmitted: list[np.ndarray] = []
 
     @property
     def free_pages(self) -> int:
@@ -77,16 +82,30 @@ class RamStore:
             count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
             count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
         pages = count * group.pages
-        self._largest_request_pages = max(self._largest_request_pages, pages)
+        self._requested_pages += pages
+        self._last_arena = arena
         while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
             pass
         return min(count, self.free_pages // group.pages)
 
-    def prepare_eviction(self) -> None:
-        """For a quiet moment: if a request like the last ones would have to evict, rank its victims now."""
-        pages, self._largest_request_pages = self._largest_request_pages, 0
-        if pages and not self.growing and self._shortfall(pages) > 0:
-            self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
+    def prepare_eviction(self, spare: np.ndarray | None) -> None:
+        """For a quiet moment: if a store like the last would have to evict, rank its victims now.
+
+        A large pool also frees room for that store's first batch, so that its copy starts sooner. It gives up nothing
+        for this that was stored or used since the last such moment.
+        """
+        pages, self._requested_pages = min(self._requested_pages, self.capacity_pages // 2), 0
+        if not pages:
+            return
+        used_by, self._prepared_at = self._prepared_at, self.eviction.clock
+        if self.growing or self._shortfall(pages) <= 0:
+            return
+        self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
+        while (
+            self.capacity_pages >= _HEADROOM_POOL_PAGES and (short := self._shortfall(min(pages, _HEADROOM_PAGES))) > 0
+        ):
+            if not self._evict(short, None, self._last_arena, spare, used_by):
+                return
 
     def fit_quota(self, namespace: str, more_pages: int = 0, spare: np.ndarray | None = None) -> int:
         """Evict until the namespace has room for so much more, if that can be done. Returns the room that it has."""
@@ -99,8 +118,13 @@ class RamStore:
         in_large_holes = sum(space.pages_in_holes_of(min(pages, _PIECE_PAGES)) for space in self.spaces)
         return pages - max(in_large_holes, self.free_pages - self.capacity_pages // _SLACK_SHARE)
 
-    def _evict(self, pages: int, namespace: str | None, arena: int | None, spare: np.ndarray | None) -> bool:
+    def _evict(
+        self, pages: int, namespace: str | None, arena: int | None, spare: np.ndarray | None, used_by: int | None = None
+    ) -> bool:
+        """With `used_by`, evicts nothing if a victim was used after that time."""
         rows = self.eviction.victims(pages, namespace, arena if len(self.spaces) > 1 else None, spare)
+        if used_by is not None and (self.catalog.used_at[rows] > used_by).any():
+            return False
         self.counters["evicted_objects"] += len(rows)
         self.counters["evicted_bytes"] += int(self.catalog.pages(rows).sum()) * PAGE_BYTES
         self._drop(rows)
@@ -118,7 +142,7 @@ class RamStore:
             self._release_space(extents)
             self._evict(count * group.pages, None, None, None)  # so that the next try finds free records
             return NO_ROWS
-        arenas = extents[np.cumsum(counts) - counts, 0] >> SEGMENT_SHIFT
+        arenas = extents[counts.cumsum() - counts, 0] >> SEGMENT_SHIFT
         rows = self.catalog.add(count, group=group_id, holds=1, arena=arenas, **columns)
         self.details.add(rows, group.parts, counts, extents)
         return rows
@@ -137,13 +161,25 @@ class RamStore:
         self._write_records(rows, RESERVED, team)
 
     def commit(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
-        """Publish hidden rows of one group, and return those that were the first under their keys."""
+        """Publish hidden rows of one group, and return those that were the first under their keys.
+
+        They are held until `admit_commits`, for which no reply has to wait.
+        """
         self.details.set_checksums(rows, checksums)
         rows = rows[self.catalog.publish(rows)]
         if len(rows):
-            self.eviction.admit(rows)
             self._write_records(rows, COMMITTED, 0)
+            self.hold(rows)
+            self._unadmitted.append(rows)
         return rows
+
+    def admit_commits(self) -> None:
+        """Tell eviction of the objects committed since the last call."""
+        for rows in self._unadmitted:
+            self.eviction.admit(rows)
+            self.table.save_hints(rows, self._hints(rows))
+            self.release(rows)
+        self._unadmitted.clear()
 
     def _write_records(self, rows: np.ndarray, state: int, team: int) -> None:
         catalog, details = self.catalog, self.details
@@ -153,8 +189,6 @@ class RamStore:
         records["group"] = group_word(catalog.groups[catalog.group[rows[0]]])
         records["state"], records["team"], records["algorithm"] = state, team, ALGORITHM
         records["first_cell"], records["word_count"] = details.first_cell[rows], details.word_count[rows]
-        records["hint"] = self._hints(rows)
-        records["hint_check"] = ~records["hint"]
         cell_numbers = details.cell_numbers(rows)
         self.table.write(rows, records, cell_numbers, details.cells[cell_numbers])
 
@@ -167,14 +201,15 @@ class RamStore:
         end = self.catalog.numbers.end
         start = 0 if everything or self._next_hint >= end else self._next_hint
         self._next_hint = end if everything else min(start + _HINT_ROWS, end)
-        self.table.save_hints(start, self._hints(slice(start, self._next_hint)))
+        rows = slice(start, self._next_hint)
+        self.table.save_hints(rows, self._hints(rows))
 
     def hold(self, rows: np.ndarray) -> None:
         _add(self.catalog.holds, rows, 1)
 
     def release(self, rows: np.ndarray) -> None:
         _add(self.catalog.holds, rows, -1)
-        self._free(rows[self.catalog.state[rows] == HIDDEN])
+        self._free(rows[self.catalog.state.take(rows) == HIDDEN])
 
     def drop(self, rows: np.ndarray) -> None:
         """Forget visible objects. The space of those that are held comes free with their last release."""

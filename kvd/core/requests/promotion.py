@@ -139,6 +139,7 @@ class Promotions:
                 getattr(catalog, name)[rows] = [getattr(header, name) for header in headers]
             checksums = np.frombuffer(b"".join(header.checksums for header in headers), np.uint64)
             published = store.commit(rows, checksums.reshape(len(rows), -1))
+            store.admit_commits()
             for level, behind in enumerate(self._levels):
                 (behind.add if level < source else behind.mark_saved)(published)
             store.counters[f"promoted_objects_{TIER_NAMES[self._levels[source].tier.code]}"] += len(rows)

@@ -261,3 +261,18 @@ def test_a_full_pool_is_ranked_between_stores_and_loses_nothing_by_it(monkeypatc
     monkeypatch.setattr(eviction, "_rank", lambda *_: pytest.fail("a store had to wait for a ranking"))
     assert len(client.reserve(chain("next", 8))[1]) == 8
     assert [len(client.lookup(chain(number, 8)).positions) // 4 for number in (0, 7)] == [0, 8]
+
+
+@pytest.mark.parametrize(
+    ("pool_objects", "stores", "freed"), [(64, [30, 30, 4], 2), (63, [30, 30, 3], 0), (64, [64], 0)]
+)
+def test_a_large_pool_frees_room_for_the_next_store_but_not_from_the_last(pool_objects, stores, freed):
+    large = GroupSpec("kv", "paged", 64 << 20)
+    rig = Rig(pages=pool_objects << 14, payload=False)
+    client = rig.client([large])
+    for number, blocks in enumerate(stores):
+        request, _ = client.reserve(chain(number, blocks))
+        assert client.ask(protocol.Commit(request, 0, bytes(8 * blocks))).visible == blocks
+    assert len(rig.visible()) == pool_objects - freed
+    assert client.positions(chain(number, blocks))[-1] == blocks
+    rig.audit(idle=True)
