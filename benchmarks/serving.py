@@ -99,7 +99,7 @@ def ceilings() -> Figures:
 
 
 async def neighbours(endpoint: Endpoint) -> Figures:
-    """The gap in which the restored request's own last block is computed is reported apart."""
+    """A restore lasts from its request to its first token. Its longest gap is the step that computes its last block."""
     long_prompts = [text(PROMPT_TOKENS) for _ in range(2)]
     for prompt in long_prompts:
         await endpoint.complete(prompt, 1)
@@ -115,10 +115,11 @@ async def neighbours(endpoint: Endpoint) -> Figures:
         assert restored.cached_by_tier == {"ram": PROMPT_TOKENS - 64}, restored.cached_by_tier
         restores.append((sent_s, sent_s + restored.first_token_s))
     gaps = list(itertools.pairwise((await neighbour).arrivals_s))
-    during = [sorted(b - a for a, b in gaps if b > sent and a < answered) for sent, answered in restores]
+    during = [sorted(b - a for a, b in gaps if sent < (a + b) / 2 < answered) for sent, answered in restores]
     assert alone.inter_token_s and all(len(spans) > 1 for spans in during)
     return {
         "inter_token_alone_ms": 1e3 * alone.inter_token_s,
+        "inter_token_during_restore_ms": 1e3 * statistics.mean(itertools.chain(*during)),
         "inter_token_during_copy_ms": 1e3 * statistics.mean(gap for spans in during for gap in spans[:-1]),
         "inter_token_at_its_last_block_ms": 1e3 * statistics.mean(spans[-1] for spans in during),
     }

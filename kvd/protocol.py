@@ -363,12 +363,19 @@ class ProtocolError(Exception):
 
 _MAGIC = b"kvd\0"
 _HEAD = struct.Struct("<4sIQQQ")
+_encoder = msgspec.msgpack.Encoder()
 _requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
 _replies: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 def encode(envelope: Envelope, body: Message) -> bytes:
     return _HEAD.pack(_MAGIC, VERSION, *envelope) + msgspec.msgpack.encode(body)
+
+
+def encode_into(frame: bytearray, envelope: Envelope, body: Message) -> None:
+    """`encode`, into memory that is used again and again."""
+    frame[: _HEAD.size] = _HEAD.pack(_MAGIC, VERSION, *envelope)
+    _encoder.encode_into(body, frame, _HEAD.size)
 
 
 def decode_request(frame: bytes | memoryview) -> tuple[Envelope, Request]:

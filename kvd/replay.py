@@ -99,7 +99,7 @@ class _Policy:
         for keys, resume_point in survey.uses(self._eviction):
             self._eviction.use(keys, resume_point)
         chain = as_keys(prompt.chain)
-        self._store(self._groups[0], chain, np.flatnonzero(survey.rows[0] < 0), 0)
+        self._store(self._groups[0], chain, np.flatnonzero(survey.tiers[0] == protocol.NOWHERE), 0)
         for group in self._groups[1:]:
             snapshots = _snapshots(prompt, block_tokens, survey.longest, survey.fork)
             self._store(group, chain, np.array([*snapshots], np.int64) - 1, np.array([*snapshots.values()], np.uint8))

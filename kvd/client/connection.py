@@ -121,11 +121,11 @@ class Connection:
             self.ended = "the daemon is not running"
             os.eventfd_write(self._wake, 1)
 
-    def _next_frame(self) -> bytes | None:
+    def _next_frame(self) -> memoryview | None:
         with self._lock:
-            return self._socket.recv(zmq.DONTWAIT) if _readable(self._socket) else None
+            return self._socket.recv(zmq.DONTWAIT, copy=False).buffer if _readable(self._socket) else None
 
-    def _dispatch(self, frame: bytes) -> None:
+    def _dispatch(self, frame: memoryview) -> None:
         try:
             envelope, reply = protocol.decode_reply(frame)
         except protocol.ProtocolError as error:

@@ -68,6 +68,7 @@ class Server:
             from kvd.daemon.metrics import serve_metrics
 
             self._observe = stack.enter_context(serve_metrics(settings, self._snapshot))
+        self._frame = bytearray()
         self._socket = self._bind(stack)
 
     def _open_tiers(self, settings: Settings, stack: contextlib.ExitStack) -> list[Tier]:
@@ -203,8 +204,9 @@ class Server:
         machine = self._machine
         for call, reply in machine.outbox:
             # A ROUTER never blocks: it drops what a peer that does not read has no room for.
+            protocol.encode_into(self._frame, Envelope(machine.epoch, call.client, call.request), reply)
             self._socket.send(call.route, _MORE)
-            self._socket.send(protocol.encode(Envelope(machine.epoch, call.client, call.request), reply))
+            self._socket.send(self._frame)
             if self._observe:
                 self._observe(call.kind, time.monotonic() - call.began_s)
         machine.outbox.clear()

@@ -44,6 +44,15 @@ def _write(cells: Any, firsts: Any, counts: Any, rows: Any, checksums: Any, exte
             word += 1
 
 
+@numba.njit("int64(int32[::1], int64[::1], int64, int32[::1])", cache=True)
+def _count_extents(word_counts: Any, rows: Any, parts: int, counts: Any) -> int:
+    total = 0
+    for index in range(len(rows)):
+        counts[index] = word_counts[rows[index]] - parts
+        total += counts[index]
+    return total
+
+
 @numba.njit(
     "void(uint64[:, ::1], int64[::1], int32[::1], int64[::1], uint64[:, ::1], int64[:, ::1], int64)", cache=True
 )
@@ -104,10 +113,9 @@ class Details:
         Given `padding_bytes`, an extent is a segment, an offset and a length in bytes, and each object's last one is
         shorter by the padding.
         """
-        counts = self.word_count.take(rows)
-        counts -= parts
-        checksums = np.empty((len(rows), parts), np.uint64)
-        extents = np.empty((np.add.reduce(counts, dtype=np.int32), 2 if padding_bytes < 0 else 3), np.int64)
+        counts, checksums = np.empty(len(rows), np.int32), np.empty((len(rows), parts), np.uint64)
+        total = _count_extents(self.word_count, rows, parts, counts)
+        extents = np.empty((total, 2 if padding_bytes < 0 else 3), np.int64)
         _read(self.cells, self.first_cell, self.word_count, rows, checksums, extents, padding_bytes)
         return checksums, counts, extents
 

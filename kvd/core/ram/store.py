@@ -247,7 +247,7 @@ class RamStore:
             return Objects()
         checksums, counts, spans = self.details.read(rows, group.parts, group.pages * PAGE_BYTES - group.object_bytes)
         return Objects(
-            indices.astype(np.int32).tobytes(),
+            indices.astype(np.int32, copy=False).tobytes(),
             self.catalog.generation.take(rows).tobytes(),
             checksums.tobytes() if with_checksums else b"",
             counts.tobytes(),
