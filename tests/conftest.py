@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -11,6 +12,8 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
     # Each full collection walks all of torch and transformers. On a GPU they stay, as they free its memory.
     gc.set_threshold(50_000)
+# Where FLA is installed, transformers would give it the references' CPU tensors.
+sys.modules["fla"] = None
 # Tiny models gain nothing from threads, and the tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -24,7 +24,7 @@ SHAPES = {
     "Gemma global": AttentionShape(32, 4, 512, 1.0),
 }
 DECODE_STEPS = ((1, 128), (1, 8192), (1, 65536), (32, 8192))
-PREFILL_STEPS = ((32704, 64), (8192, 512), (0, 2048), (16384, 2048), (24576, 8192))
+PREFILL_STEPS = ((32704, 64), (32384, 384), (8192, 512), (0, 2048), (16384, 2048), (24576, 8192))
 CHUNK_TOKENS, PROMPT_TOKENS = 8192, 32768
 # Successive launches take different layers, so that small contexts do not come from the L2 cache.
 LAYERS = 4
@@ -55,7 +55,7 @@ def graph_us(launch: Launch) -> float:
     return median_us(graph.replay, 5) / (2 * LAYERS)
 
 
-def integers(values: list[int]) -> torch.Tensor:
+def integers(values: list) -> torch.Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
@@ -91,6 +91,12 @@ class Case:
 
     def our_prefill(self, attention: PagedAttention, start: int, length: int) -> Launch:
         step, q = attention.prefill([1], [start], [length], self.pages.tolist()), self.q(length)
+        return lambda layer: step.attend(layer, q)
+
+    def our_padded_prefill(self, start: int, length: int) -> Launch:
+        """As the engine's graphs run a lone short chunk."""
+        step = self.attention("triton").padded_prefill(*integers([[1], [start], [length - 1]]).cuda(), length)
+        q = self.q(length)
         return lambda layer: step.attend(layer, q)
 
     def flashinfer(self, variant: str, start: int, length: int) -> Launch:
@@ -147,9 +153,12 @@ def prefill() -> None:
         for start, length in PREFILL_STEPS:
             launch = case.our_prefill(attention, start, length)
             ours_us = graph_us(launch) if length <= 512 else median_us(lambda run=launch: run(0), 3)
-            report(
-                name, f"prefill {length} after {start}", ours_us, "FlashInfer", case.best_flashinfer_us(start, length)
-            )
+            peer_us = case.best_flashinfer_us(start, length)
+            report(name, f"prefill {length} after {start}", ours_us, "FlashInfer", peer_us)
+            if length <= 384:
+                report(
+                    name, "  the same, padded", graph_us(case.our_padded_prefill(start, length)), "FlashInfer", peer_us
+                )
         if "cuDNN" in attention.description:
             chunks = [case.our_prefill(attention, at, CHUNK_TOKENS) for at in range(0, PROMPT_TOKENS, CHUNK_TOKENS)]
             # In turns, since the clock falls as the card reaches its power limit.

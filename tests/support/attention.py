@@ -114,6 +114,14 @@ class Sequences:
         self.check(out, starts, [query_len] * len(starts), q, gate)
         assert (out[-2 * query_len :] == 0).all()
 
+    def check_padded_prefill(self, attention, start, length, tokens):
+        """Of the first sequence, which ends with the chunk."""
+        self.free_behind_windows([start])
+        q, gate = self.queries(tokens)
+        out = attention.padded_prefill(*self.integers([[1], [start], [length - 1]]), tokens).attend(1, q, gate)
+        self.check(out, [start], [length], q, gate)
+        assert out.isfinite().all()
+
     def free_behind_windows(self, starts):
         if self.shape.window:
             for sequence, start in enumerate(starts):

@@ -53,7 +53,7 @@ class ShortPrefill:
     def _forward(self) -> torch.Tensor:
         space, (tokens, positions, rows, last) = self._space, self._inputs
         attention = {
-            space.plan.spec.groups[index].name: paged.decode(rows[:1], positions[:1], self._size)
+            space.plan.spec.groups[index].name: paged.padded_prefill(rows[:1], positions[:1], last[:1], self._size)
             for index, paged in space.attention.items()
             if index != space.drafts_group
         }

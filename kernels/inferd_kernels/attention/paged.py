@@ -65,6 +65,15 @@ class PagedAttention:
         """A step of `lengths[i]` tokens from position `starts[i]`. `pages` is the host's copy of each row's table."""
         return self._backend.prefill(rows, starts, lengths, pages)
 
+    def padded_prefill(self, row: Tensor, start: Tensor, last: Tensor, tokens: int) -> AttentionStep:
+        """A step of one sequence in `tokens` rows, for a CUDA graph. The three tensors have one int32 each.
+
+        The rows after the index `last` are padding: their outputs are finite and of no use.
+        """
+        if isinstance(self._backend, PlainAttention):
+            raise ValueError("a padded prefill needs pages on a GPU")
+        return self._backend.padded_prefill(row, start, last, tokens)
+
     def decode(self, rows: Tensor, starts: Tensor, query_len: int, first_key: int = 0) -> AttentionStep:
         """A step of `query_len` tokens for each row, safe to capture in a CUDA graph.
 

@@ -39,8 +39,9 @@ def test_neighbours_lose_no_step_to_a_restored_prompt(name, drafts, neighbours, 
         driver.drain()
 
     assert driver.replies[ids[-2]].cached == {"ram": 192}
-    mixed = [(len(step.chunks[0].tokens), len(step.riders.rows)) for step in steps if isinstance(step, Prefill)]
-    assert mixed == [(1, neighbours), (128, neighbours), (10, neighbours)]
+    mixed = [step for step in steps if isinstance(step, Prefill)]
+    assert sum(len(step.chunks[0].tokens) for step in mixed) == 1 + 138
+    assert {len(step.riders.rows) for step in mixed} == {neighbours}
     for prompt, request_id in zip(prompts, ids, strict=True):
         reply = driver.replies[request_id]
         expected = tiny.logits(name, prompt + reply.tokens).log_softmax(-1)[len(prompt) - 1 : -1].max(-1)

@@ -47,13 +47,24 @@ def test_few_queries_after_a_long_hit_split_their_keys():
         (AttentionShape(6, 2, 16, 0.25), torch.float16, 1),
         (AttentionShape(5, 1, 16, 0.25, window=100), torch.float32, 4),
         (AttentionShape(1, 1, 160, 0.1), torch.float32, 2),
-        (AttentionShape(3, 1, 16, 0.25, window=70), torch.float16, 64),
+        (AttentionShape(3, 1, 16, 0.25, window=70), torch.float16, 8),
     ],
 )
 def test_decode_across_page_edges(backend, shape, dtype, query_len):
     starts = [0, 63, 190]
     sequences = Sequences(shape, [start + query_len for start in starts], dtype)
     sequences.check_decode(sequences.attention(backend), starts, query_len)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("window", "start", "length", "tokens"), [(0, 0, 1, 64), (0, 512, 70, 128), (70, 192, 64, 64), (70, 128, 5, 192)]
+)
+def test_a_padded_chunk_reads_nothing_past_its_end(window, start, length, tokens):
+    sequences = Sequences(
+        AttentionShape(3, 1, 16, 0.25, window=window), [start + length, start + tokens], torch.float16
+    )
+    sequences.check_padded_prefill(sequences.attention("triton"), start, length, tokens)
 
 
 @both

@@ -62,8 +62,10 @@ def test_decode_of_unequal_sequences(shape, query_len):
 
 
 @every_model
-def test_a_short_prefill_as_one_long_decode_step(shape):
-    check_decode(shape, [16320], 192)
+@pytest.mark.parametrize("length", [70, 192])
+def test_a_padded_chunk_after_a_long_hit(shape, length):
+    sequences = Sequences(shape, [16320 + length, 16320 + 192], BF16, "cuda")
+    sequences.check_padded_prefill(sequences.attention("triton"), 16320, length, 192)
 
 
 @pytest.mark.parametrize(

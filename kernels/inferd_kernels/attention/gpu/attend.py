@@ -222,11 +222,14 @@ class TritonRun:
         )  # fmt: skip
         merges = work.merges.shape[0]
         self._merge = _merge_kernel[(work.tile_rows, shape.kv_heads, merges)] if merges else None
-        slots = min(32, _MERGE_ELEMENTS // columns)
+        # A few rows have many slots each, and many rows have few, for which small programs are up to twice as fast.
+        slots, self._merge_warps = (8, 2) if work.tile_rows >= 64 else (min(32, _MERGE_ELEMENTS // columns), 4)
         self._merge_arguments = (work.merges, partials, log_weights, *heads, tiling.rows, slots, columns, pdl)
 
     def attend(self, pages: Tensor, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
         gating = gate_arguments(gate, q)
         self._attend(q, pages, out, *gating, *self._attend_arguments, **self._options)
         if self._merge is not None:
-            self._merge(out, *gating, *self._merge_arguments, num_stages=1, launch_pdl=self._pdl)
+            self._merge(
+                out, *gating, *self._merge_arguments, num_warps=self._merge_warps, num_stages=1, launch_pdl=self._pdl
+            )

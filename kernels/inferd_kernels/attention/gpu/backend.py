@@ -59,7 +59,7 @@ class GpuAttention:
         # Two pages of the null row, split so that the merge compiles too.
         span = Span(0, 0, min(PAGE_TOKENS, self._limits.max_len - 1), 1)
         tiles = tiling.prefill_tiling(shape, self._dtype, self._card)
-        work = prefill_work(shape, tiles, 2, [span], q.device, min_pages=1)
+        work = prefill_work(shape, tiles, 2, [span], q.device, eager=True)
         TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
         if self._cudnn:
             try:
@@ -91,6 +91,17 @@ class GpuAttention:
             return [TritonRun(shape, self._card, table, work).attend]
 
         return _GpuStep(self._layers, PageWriter(shape, table, rows, starts, query_len), runs)
+
+    def padded_prefill(self, row: Tensor, start: Tensor, last: Tensor, tokens: int) -> AttentionStep:
+        shape, table = self._shape, self._table
+
+        def runs() -> list[_Run]:
+            tiles = tiling.prefill_tiling(shape, self._dtype, self._card)
+            wave = tiles.wave(shape, self._card)
+            work = decode_work(shape, self._limits, tiles, wave, table, row, start, tokens, lasts=last)
+            return [TritonRun(shape, self._card, table, work).attend]
+
+        return _GpuStep(self._layers, PageWriter(shape, table, row, start, tokens), runs)
 
     def _prefill_runs(self, spans: list[Span], tables: list[list[int]]) -> list[_Run]:
         if self._cudnn:

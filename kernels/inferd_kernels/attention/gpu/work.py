@@ -1,4 +1,4 @@
-"""Cuts a step into the pieces that the Triton attention runs: on the host for prefill, on the GPU for decode.
+"""Cuts a step into the pieces that the Triton attention runs: on the host, or on the GPU for a CUDA graph.
 
 A sequence's queries are packed as rows, `token * group + head within the group`, so that the heads that share a KV
 head read it once. A tile is a run of rows; a piece is a tile with a range of keys. A tile with far more than its share
@@ -22,6 +22,8 @@ PIECE_FIELDS = tl.constexpr(8)
 # A merge: first row, rows, first slot, slots. Unused pieces and merges have no rows.
 MERGE_FIELDS = tl.constexpr(4)
 
+_PIECE_PAGES = 2
+_MERGE_PAGES = 4  # A merge takes about as long as so many pages.
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _WAVE_PAGES = tl.constexpr(WAVE_PAGES)
 
@@ -45,9 +47,9 @@ def upload(numbers: np.ndarray, device: torch.device) -> Tensor:
 
 
 def prefill_work(
-    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, min_pages: int = 4
+    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, eager: bool = False
 ) -> Work:
-    """No tile is split into pieces under `min_pages`, since writing and merging their results would cost more."""
+    """Unless `eager`, a tile is split only where that gains more than writing and merging the results costs."""
     tiles = []
     for span in spans:
         shift, end_row = span.start - span.first_token, (span.first_token + span.length) * shape.group
@@ -62,8 +64,8 @@ def prefill_work(
 
     pieces, merges, slots = [], [], 0
     for pages, first_row, rows, row, shift, first_key, end_key in tiles:
-        splits = min(pages * target // total, pages // min_pages)
-        if splits < 2:
+        splits = min(pages * target // total, pages if eager else pages // _PIECE_PAGES)
+        if splits < 2 or (pages - pages // splits < _MERGE_PAGES and not eager):
             pieces.append((first_row, rows, row, shift, first_key, end_key, -1, 0))
             continue
         edges = [(first_key // PAGE_TOKENS + pages * i // splits) * PAGE_TOKENS for i in range(splits + 1)]
@@ -87,11 +89,12 @@ def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=["sequences", "query_len", "first_key", "key_limit", "wave", "waves", "merges", "tile_rows"],
-    do_not_specialize_on_alignment=["rows_ptr", "starts_ptr"],
+    do_not_specialize_on_alignment=["rows_ptr", "starts_ptr", "lasts_ptr"],
 )
 def _decode_work_kernel(
     rows_ptr: tl.tensor,
     starts_ptr: tl.tensor,
+    lasts_ptr: tl.tensor | None,
     pieces_ptr: tl.tensor,
     merges_ptr: tl.tensor,
     sequences: int,
@@ -118,6 +121,11 @@ def _decode_work_kernel(
     rows = tl.minimum(tile_rows, query_len * GROUP - row_offset)
     begin = tl.maximum(start + row_offset // GROUP - WINDOW + 1 if WINDOW > 0 else tl.zeros_like(start), first_key)
     end = tl.minimum(start + tl.cdiv(row_offset + rows, GROUP), key_limit)
+    if lasts_ptr is not None:
+        # No key lies past the last real token. A tile of padding keeps one key, so that its output is written.
+        last = tl.load(lasts_ptr + sequence, real, 0)
+        end = tl.minimum(end, start + last + 1)
+        begin = tl.where(row_offset // GROUP > last, end - 1, begin)
     pages = tl.where(real, tl.maximum(1, tl.cdiv(end, _PAGE) - begin // _PAGE), 0)
 
     total = tl.sum(pages)
@@ -155,22 +163,28 @@ def decode_work(
     rows: Tensor,
     starts: Tensor,
     query_len: int,
-    first_key: int,
+    first_key: int = 0,
+    lasts: Tensor | None = None,
 ) -> Work:
-    """The sizes of the lists depend on the number of sequences alone, so a graph serves any lengths."""
+    """The sizes of the lists depend on the number of sequences alone, so a graph serves any lengths.
+
+    With `lasts`, each sequence's queries after that index are padding, and no page that the others see is missing.
+    """
     sequences = rows.shape[0]
     tiles_each = triton.cdiv(query_len * shape.group, tiling.rows)
     tiles = sequences * tiles_each
     # A few tiles divide one wave evenly enough, and unused pieces cost a short context time.
     waves = min(MAX_WAVES, triton.cdiv(MAX_WAVES * tiles, wave))
+    if shape.window:
+        waves = min(waves, max(1, tiles * (shape.window // PAGE_TOKENS + 4) // (wave * WAVE_PAGES)))
     slots = waves * wave
     pieces = table.new_empty((slots + tiles - 1, PIECE_FIELDS.value))
     merges = table.new_empty((min(tiles, slots // 2), MERGE_FIELDS.value))
-    # One compiled kernel serves every decode batch. Longer queries come alone, and must not be sized for a full one.
-    most_tiles = tiles if query_len > limits.max_query else max(tiles, limits.max_seqs * tiles_each)
+    # One compiled kernel serves every decode batch. A padded chunk comes alone, and must not be sized for a full one.
+    most_tiles = tiles if lasts is not None else max(tiles, limits.max_seqs * tiles_each)
     _decode_work_kernel[(pieces.shape[0],)](
-        rows, starts, pieces, merges, sequences, query_len, first_key, table.shape[1] * PAGE_TOKENS,
+        rows, starts, lasts, pieces, merges, sequences, query_len, first_key, table.shape[1] * PAGE_TOKENS,
         wave, waves, merges.shape[0], tiling.rows,
         shape.group, shape.window, triton.next_power_of_2(max(128, most_tiles)),
     )  # fmt: skip
-    return Work(tiling, pieces, merges, slots, min(tiling.rows, query_len * shape.group), gaps=True)
+    return Work(tiling, pieces, merges, slots, min(tiling.rows, query_len * shape.group), gaps=lasts is None)
