@@ -1,6 +1,6 @@
 """The engine against the card's limits, at a full-size shape with random weights.
 
-    python -m benchmarks.engine decode prefill drafts [--shape NAME] [--profile]
+    python -m benchmarks.engine decode prefill drafts [--shape NAME] [--profile] [--autotune]
 
 The floor of a decode step is the bytes that it must move, over the rate of a device-to-device copy in the same run.
 """
@@ -172,6 +172,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["decode", "batch", "prefill", "peer", "drafts"])
     parser.add_argument("--shape", default="Qwen3.5-27B", choices=shapes.SHAPES)
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take the most time")
+    parser.add_argument("--autotune", action="store_true", help="let the peer's FLA tune its kernels first")
     arguments = parser.parse_args()
     parts, shape, profile = arguments.parts, arguments.shape, arguments.profile
     rate = copy_rate()
@@ -206,7 +207,7 @@ def main() -> None:
         from benchmarks import peer_prefill
 
         gc.collect()
-        peer_s = peer_prefill.prefill_seconds(PROMPT_TOKENS, shape)
+        peer_s = peer_prefill.prefill_seconds(PROMPT_TOKENS, shape, arguments.autotune)
         print(f"transformers with FLA: {peer_s:.3f} s, or {peer_s / own_s:.2f} times as long")
 
 

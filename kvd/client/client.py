@@ -22,7 +22,7 @@ from kvd.client.copying.job import Copier
 from kvd.client.groups import Group, Layout
 from kvd.client.loads import Loader, Transfer, Wanted
 from kvd.client.match import Match
-from kvd.client.stores import Batch, Item, Storer
+from kvd.client.stores import Batch, Item, Storer, split
 from kvd.errors import KvdError
 from kvd.protocol import KEY_BYTES
 
@@ -154,7 +154,7 @@ class Client:
         for name, group_items in by_group.items():
             layout = self._layout(name)
             if layout.group.writes:
-                batches += Batch.split(layout, group_items, first=not batches)
+                batches += split(layout, group_items, first=not batches)
         return self._storer.store(batches, after)
 
     def supersede(self, group: str, keys: Sequence[bytes]) -> None:

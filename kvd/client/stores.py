@@ -31,32 +31,32 @@ class Item(NamedTuple):
     priority: int = 0
 
 
-class Batch:
+class Batch(NamedTuple):
     """Checked items of one group, as columns."""
 
-    def __init__(self, layout: Layout, items: Sequence[Item]) -> None:
-        _, blocks, keys, parents, slots, priorities = zip(*items, strict=True)
-        if set(map(len, keys + parents)) != {protocol.KEY_BYTES}:
-            raise ValueError(f"an item's key and parent must have {protocol.KEY_BYTES} bytes each")
-        if not 0 <= min(blocks) <= max(blocks) < 2**31 or not set(priorities) <= {0, 1}:
-            raise ValueError("an item's block must be from 0 to 2**31 - 1, and its priority 0 or 1")
-        self.layout = layout
-        self.slots = np.array(slots, np.int64)
-        layout.check_slots(self.slots)
-        self.request = protocol.Reserve(
-            layout.index, b"".join(keys), b"".join(parents), np.array(blocks, "<i4").tobytes(), bytes(priorities)
-        )
+    layout: Layout
+    slots: np.ndarray
+    request: protocol.Reserve
 
-    @staticmethod
-    def split(layout: Layout, items: Sequence[Item], first: bool) -> list["Batch"]:
-        """`first` begins a store. Its batches start small, since no copy runs until the first is reserved."""
-        most = objects_per_job(layout)
-        step = max(1, min(most, _FIRST_BATCH_BYTES // layout.spec.object_bytes)) if first else most
-        batches, start = [], 0
-        while start < len(items):
-            batches.append(Batch(layout, items[start : start + step]))
-            start, step = start + step, min(most, 2 * step)
-        return batches
+
+def split(layout: Layout, items: Sequence[Item], first: bool) -> list[Batch]:
+    """`first` begins a store. Its batches start small, since no copy runs until the first is reserved."""
+    _, blocks, keys, parents, slots, priorities = zip(*items, strict=True)
+    if set(map(len, keys + parents)) != {protocol.KEY_BYTES}:
+        raise ValueError(f"an item's key and parent must have {protocol.KEY_BYTES} bytes each")
+    if not 0 <= min(blocks) <= max(blocks) < 2**31 or not set(priorities) <= {0, 1}:
+        raise ValueError("an item's block must be from 0 to 2**31 - 1, and its priority 0 or 1")
+    slot_column, block_column = np.array(slots, np.int64), np.array(blocks, "<i4")
+    layout.check_slots(slot_column)
+    most = objects_per_job(layout)
+    step = max(1, min(most, _FIRST_BATCH_BYTES // layout.spec.object_bytes)) if first else most
+    batches, start = [], 0
+    while start < len(items):
+        rows = slice(start, start + step)
+        columns = b"".join(keys[rows]), b"".join(parents[rows]), block_column[rows].tobytes(), bytes(priorities[rows])
+        batches.append(Batch(layout, slot_column[rows], protocol.Reserve(layout.index, *columns)))
+        start, step = start + step, min(most, 2 * step)
+    return batches
 
 
 class _Store:

@@ -107,7 +107,7 @@ class Reservations:
             parent=batch.parents[indices],
             block=batch.blocks[indices],
             priority=batch.priorities[indices],
-            generation=self.random.integers(1, 1 << 63, len(indices)),
+            generation=self.random.bit_generator.random_raw(len(indices)) >> 1 | 1,
         )
         if len(rows):
             self.store.record_reservation(rows, session.hello.team)
