@@ -107,7 +107,8 @@ def decode_step(engine: Engine, seqs: int, profile: bool) -> tuple[float, float]
     def timed(step: Prefill | Decode) -> Pending:
         if isinstance(step, Prefill):
             hidden = torch.randn(1, space.hidden.shape[1], device="cuda").to(space.hidden)
-            with mock.patch.object(space.model, "forward", lambda tokens, _: hidden.repeat(len(tokens), 1)):
+            skipped = dict.fromkeys(["forward", "fill_cache"], lambda tokens, _: hidden.repeat(len(tokens), 1))
+            with mock.patch.multiple(space.model, **skipped):
                 return launch(step)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()

@@ -92,6 +92,13 @@ class Model(ABC):
         """The hidden states [T, H] after the final norm."""
 
     @abstractmethod
+    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Leaves the cache as `forward` does, and skips all that follows the last write to it.
+
+        Returns [T, any], which is not finite for a token whose entries are not.
+        """
+
+    @abstractmethod
     def activation_bytes(self, tokens: int) -> int:
         """The most that `forward` or the MTP head holds at once, beside the kernels' own scratch memory."""
 

@@ -174,7 +174,7 @@ class Layer:
         style = AttentionStyle(eps=self._eps, qk_norm=True, v_norm=True, projects="q" if shares_kv else projects)
         # A layer that shares KV reads that of the last layer of its type that wrote any.
         cache_layer = config.writing_layers[: index + 1].count(kind) - 1
-        self._attention = Attention(builder, f"{name}.self_attn", size, config.attention(kind), cache_layer, style)
+        self.attention = Attention(builder, f"{name}.self_attn", size, config.attention(kind), cache_layer, style)
         self._after_attention = builder.norm(f"{name}.post_attention_layernorm", size, dummy_gain=DUMMY_BLOCK_GAIN)
 
         width = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
@@ -196,7 +196,7 @@ class Layer:
     def __call__(
         self, x: Tensor, stream: Tensor, own_input: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        x = self._attention(x, cos_sin, batch)
+        x = self.attention(x, cos_sin, batch)
         x, stream = sandwich_norm(x, stream, self._after_attention, self._before_mlp, self._eps)
         x, last_norm = self._mlp(x), self._after_mlp
         if self._routed:
@@ -209,7 +209,7 @@ class Layer:
 
     def activation_bytes(self, tokens: int) -> int:
         routed = self._routed.mixture.activation_bytes(tokens) if self._routed else 0
-        return max(self._attention.activation_bytes(tokens), self._mlp.activation_bytes(tokens), routed)
+        return max(self.attention.activation_bytes(tokens), self._mlp.activation_bytes(tokens), routed)
 
 
 class Gemma4(Model):
@@ -224,6 +224,7 @@ class Gemma4(Model):
         self._inputs = PerLayerInputs(config, builder, prefix) if config.hidden_size_per_layer_input else None
         self._first_norm = builder.norm(f"{prefix}.layers.0.input_layernorm", size)
         self._layers = [Layer(config, builder, prefix, index) for index in range(config.num_hidden_layers)]
+        self._last_writer = len(config.writing_layers) - 1
         self._token_bytes = (
             STREAM_COPIES * size * builder.dtype.itemsize
             + 2 * sum(frequencies.nbytes for frequencies in self._frequencies.values())
@@ -231,13 +232,22 @@ class Gemma4(Model):
         )
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self._run(len(self._layers), tokens, batch)[0]
+
+    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x, cos_sin = self._run(self._last_writer, tokens, batch)
+        layer = self._layers[self._last_writer]
+        return layer.attention.fill_cache(x, cos_sin[layer.kind], batch)
+
+    def _run(self, layers: int, tokens: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The normed input that follows so many layers, and the rope tables."""
         cos_sin = {kind: rope_table(batch.positions, frequencies) for kind, frequencies in self._frequencies.items()}
         stream = self.vocabulary.embed(tokens).mul_(self._embed_scale)
         own_inputs = self._inputs(tokens, stream) if self._inputs else [None] * len(self._layers)
         x = rms_norm(stream, self._first_norm, self._eps)
-        for layer, own_input in zip(self._layers, own_inputs, strict=True):
+        for layer, own_input in zip(self._layers[:layers], own_inputs, strict=False):
             x, stream = layer(x, stream, own_input, cos_sin[layer.kind], batch)
-        return x
+        return x, cos_sin
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.vocabulary.logits(hidden)

@@ -84,5 +84,9 @@ class Llama(Model):
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self._stack(self.vocabulary.embed(tokens), rope_table(batch.positions, self._frequencies), batch)
 
+    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
+        cos_sin = rope_table(batch.positions, self._frequencies)
+        return self._stack.fill_cache(self.vocabulary.embed(tokens), cos_sin, batch)
+
     def activation_bytes(self, tokens: int) -> int:
         return self._stack.activation_bytes(tokens) + 2 * tokens * self._frequencies.nbytes

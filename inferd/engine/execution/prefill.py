@@ -41,8 +41,10 @@ def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[
         if riders:
             (last,) = space.upload([len(tokens) - 1])
             hidden = decoder.ride(decoder.size_of(riders), riders.drafts, tokens, batch, last)
-        else:
+        elif space.drafts_group is not None or any(chunk.samples or chunk.scored for chunk in chunks):
             hidden = space.model.forward(tokens, batch)
+        else:  # Nobody needs the hidden states; this stands in for them only in the check below.
+            hidden = space.model.fill_cache(tokens, batch)
 
     sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
     tensors = {"finite": sums.isfinite()}

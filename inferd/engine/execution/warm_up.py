@@ -29,6 +29,7 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
     for tokens in sorted({*WARM_UP_ROWS, *WARM_UP_TOKENS, BLOCK_TOKENS}):
         if tokens <= min(largest, limits.max_model_len):
             _prefill(space, decoder, tokens, 1)
+    _prefill(space, decoder, min(largest, BLOCK_TOKENS), 1, samples=False)
     for rows in WARM_UP_ROWS:
         space.model.logits(space.hidden.new_zeros(rows, space.hidden.shape[1]))
     space.host_tables.fill(0)
@@ -53,13 +54,13 @@ def report_late_compiles() -> None:
     knobs.compilation.listener = lambda src, **_: log.warning("The kernel %s was compiled after the start.", src.name)
 
 
-def _prefill(space: Workspace, decoder: Decoder, tokens: int, seqs: int) -> None:
+def _prefill(space: Workspace, decoder: Decoder, tokens: int, seqs: int, samples: bool = True) -> None:
     """Every block is page 1, since there may be fewer pages than this. The results are of no use."""
     step = Prefill(joins=[], chunks=[], top_logprobs=1)
     for row in range(1, seqs + 1):
         length = min((tokens + row - 1) // seqs, space.plan.limits.max_model_len)
         step.table_edits += [(group, row, block, 1) for group in space.attention for block in range(blocks_for(length))]
         ids = [token % space.plan.spec.vocab_size for token in range(length)]
-        scored = ids if row == 1 and length <= BLOCK_TOKENS else []
-        step.chunks.append(Chunk(row=row, start=0, tokens=ids, state_slot=row, samples=True, scored=scored))
+        scored = ids if samples and row == 1 and length <= BLOCK_TOKENS else []
+        step.chunks.append(Chunk(row=row, start=0, tokens=ids, state_slot=row, samples=samples, scored=scored))
     run_prefill(space, decoder, step, [])

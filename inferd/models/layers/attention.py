@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from inferd.errors import StartupError
@@ -68,10 +69,18 @@ class Attention:
         )
         return self._shard.all_reduce(linear(step.attend(self._layer, rotated, gate), self._out))
 
-    def write_kv(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> None:
+    def write_kv(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the keys' and the values' projections."""
         step, style = batch.attention[self._group.name], self._style
         _, k, v = self._project(x)
+        assert k is not None and v is not None
         step.write(self._layer, None, k, v, cos_sin, None, self._k_norm, style.eps, style.norm_offset, style.v_norm)
+        return k, v
+
+    def fill_cache(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        """The end of `Model.fill_cache`."""
+        sums = [heads.sum((1, 2), dtype=torch.float32) for heads in self.write_kv(x, cos_sin, batch)]
+        return self._shard.all_reduce(torch.stack(sums, 1))
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes

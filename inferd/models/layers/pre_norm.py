@@ -51,9 +51,16 @@ class PreNormStack:
         return rms_norm(stream, self._first_norm, self._eps, self._offset)
 
     def __call__(self, stream: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return self._run(len(self._layers), stream, cos_sin, batch)
+
+    def fill_cache(self, stream: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        x, mixer = self._run(len(self._layers) - 1, stream, cos_sin, batch), self._layers[-1][0]
+        return mixer.fill_cache(x, cos_sin, batch) if isinstance(mixer, Attention) else mixer(x, cos_sin, batch)
+
+    def _run(self, layers: int, stream: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         eps, offset = self._eps, self._offset
         x = self.first_input(stream)
-        for mixer, middle_norm, feed_forward, next_norm in self._layers:
+        for mixer, middle_norm, feed_forward, next_norm in self._layers[:layers]:
             x, stream = add_rms_norm(mixer(x, cos_sin, batch), stream, middle_norm, eps, offset)
             x, stream = add_rms_norm(feed_forward(x), stream, next_norm, eps, offset)
         return x

@@ -30,6 +30,18 @@ def test_logits_match_transformers(name):
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
+def test_filling_the_cache_leaves_what_a_whole_pass_leaves(name):
+    driver, later = Driver(tiny.checkpoint(name)), []
+    for method in ("fill_cache", "forward"):
+        assert getattr(driver.model, method)(driver.ints(TOKENS[:130]), driver.prefill_batch(0, 130)).isfinite().all()
+        later.append(driver.model.forward(driver.ints(TOKENS[130:140]), driver.prefill_batch(130, 10)))
+    assert torch.equal(*later)
+
+    driver.model.vocabulary.embed.table[TOKENS[0]] = torch.nan
+    assert not driver.model.fill_cache(driver.ints(TOKENS[:1]), driver.prefill_batch(0, 1)).isfinite().any()
+
+
+@pytest.mark.parametrize("name", tiny.NAMES)
 def test_the_tiny_models_notice_a_lost_first_block(name):
     other_start = tiny.prompt(2, 64) + TOKENS[64:]
     assert gap(tiny.logits(name, other_start)[-1], tiny.logits(name, TOKENS)[-1]) > 500 * TOLERANCE

@@ -97,8 +97,16 @@ def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
     sequences.check_prefill(sequences.attention("auto"), [0, 250], [5, 75])
     assert shapes == [(64, 64, True)] + 4 * [(64, 64, False)]
 
+    monkeypatch.setattr(blocks, "BLOCK_QUERIES", (128,))
+    monkeypatch.setattr(blocks, "PADDING_SHARE", 2)
+    sequences = Sequences(AttentionShape(2, 1, 128, 0.1), [256], torch.float16)
+    sequences.check_prefill(sequences.attention("auto"), [192], [64])
+    assert shapes[5:] == [(128, 128, True)] + 3 * [(128, 64, False)]
 
-@pytest.mark.parametrize(("start", "length"), [(0, 8192), (8256, 8192), (1000, 1024), (31744, 16384), (5, 1)])
+
+@pytest.mark.parametrize(
+    ("start", "length"), [(0, 8192), (8256, 8192), (1000, 1024), (31744, 16384), (24576, 8128), (5, 1)]
+)
 def test_blocks_and_the_rest_cover_a_span_once(start, length):
     cut, rest = blocks.cut_blocks([blocks.Span(7, 1, start, length)], list(blocks.BLOCK_QUERIES))
     covered = sorted((part.first_token + i, part.start + i) for part in cut + rest for i in range(part.length))

@@ -55,6 +55,11 @@ def test_long_chunks_go_through_cudnn(name, page_dtype):
     assert "cuDNN" in attention.description
 
 
+@pytest.mark.parametrize(("name", "page_dtype"), [("qwen3_5", None), ("qwen3", FP8)])
+def test_a_chunk_a_little_short_of_a_cudnn_block_is_padded(name, page_dtype):
+    check_prefill(SHAPES[name], "auto", [14336, 16380], [1984, 4], page_dtype=page_dtype, max_tokens=2048)
+
+
 @every_model
 @pytest.mark.parametrize("query_len", [1, 4])
 def test_decode_of_unequal_sequences(shape, query_len):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from inferd_kernels.attention.interface import AttentionLimits, AttentionShape
+from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape
 
 # Both are in falling order, and end in the grain.
 BLOCK_QUERIES = (8192, 4096, 2048)
@@ -12,6 +12,8 @@ SEGMENT_KEYS = (24576, 16384, 8192, 4096, 2048)
 GRAIN = 2048
 # Under this many (query, key) pairs, gathering and merging cost more than cuDNN saves.
 MIN_PAIRS = 16 << 20
+# A block that ends with a page may be padded by up to this fraction of its size.
+PADDING_SHARE = 8
 # Partial results that one launch merges.
 MERGE_WAYS = 3
 
@@ -38,15 +40,19 @@ def block_sizes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dty
 
 
 def cut_blocks(spans: list[Span], sizes: list[int]) -> tuple[list[Span], list[Span]]:
-    """Returns blocks of the given sizes that start on the grain, and what is left before and after them."""
+    """Returns blocks that start on the grain, and what is left before and after them.
+
+    A block has one of the given sizes, or is a span's last and a little shorter.
+    """
     blocks, rest = [], []
     for span in spans:
         first = position = -(-span.start // GRAIN) * GRAIN
         end = span.start + span.length
         for size in sizes:
-            while position + size <= end and size * (position + size // 2) >= MIN_PAIRS:
-                blocks.append(span.part(position, position + size))
-                position += size
+            least = size if end % PAGE_TOKENS else size - size // PADDING_SHARE
+            while position + least <= end and size * (position + size // 2) >= MIN_PAIRS:
+                blocks.append(span.part(position, min(position + size, end)))
+                position += blocks[-1].length
         rest += [span] if position == first else [span.part(span.start, first), span.part(position, end)]
     return blocks, [span for span in rest if span.length]
 
@@ -66,4 +72,4 @@ def cudnn_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: t
     if not sizes:
         return 0
     gathered = 2 * shape.kv_heads * min(limits.max_len, SEGMENT_KEYS[0]) * shape.head_dim * dtype.itemsize
-    return gathered + MERGE_WAYS * sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)
+    return gathered + (MERGE_WAYS + 1) * sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)

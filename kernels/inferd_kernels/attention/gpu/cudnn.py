@@ -2,6 +2,7 @@
 
 A block of queries attends to its own keys causally, and to each segment of the keys before it without a mask. The
 results are merged by their log-sum-exp. Only pages that are written to their end are gathered, so no NaN gets in.
+A block that is a little short is padded with zeros.
 """
 
 import torch
@@ -23,20 +24,21 @@ _MERGE_ROWS = tl.constexpr(8)
 Partial = tuple[Tensor, Tensor]
 
 
-@triton.jit(do_not_specialize=["first_entry"])
+@triton.jit(do_not_specialize=["first_entry", "blocks"])
 def _gather_kernel(
     pages_ptr: tl.tensor,
     table_ptr: tl.tensor,
     out_ptr: tl.tensor,
     first_entry: int,
+    blocks: int,
     DIM: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
 ) -> None:
-    """From [page, K or V and head, token, D] to [K or V and head, all tokens, D]."""
+    """From [page, K or V and head, token, D] to [K or V and head, all tokens, D], with zeros after `blocks` pages."""
     block, head = tl.program_id(1), tl.program_id(2)
     element = tl.program_id(0) * _GATHER_ELEMENTS + tl.arange(0, _GATHER_ELEMENTS)
-    page = tl.load(table_ptr + first_entry + block).to(tl.int64)
-    x = tl.load(pages_ptr + (page * tl.num_programs(2) + head) * _PAGE * DIM + element)
+    page = tl.load(table_ptr + first_entry + block, block < blocks, 0).to(tl.int64)
+    x = tl.load(pages_ptr + (page * tl.num_programs(2) + head) * _PAGE * DIM + element, block < blocks, 0)
     x = from_page(x, out_ptr.dtype.element_ty, NATIVE_FP8)
     tl.store(out_ptr + (head * tl.num_programs(1) + block).to(tl.int64) * _PAGE * DIM + element, x)
 
@@ -95,6 +97,8 @@ class CudnnPrefill:
     def attend(self, block: Span, pages: Tensor, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
         tokens = slice(block.first_token, block.first_token + block.length)
         q = q[tokens]
+        if padding := min(size for size in self.sizes if size >= block.length) - block.length:
+            q = torch.cat([q, q.new_zeros(padding, *q.shape[1:])])
         partials = [self._partial(pages, q, block.row, block.start, block.length, causal=True)]
         for first, keys in segments(block.start):
             if len(partials) == MERGE_WAYS:
@@ -104,18 +108,20 @@ class CudnnPrefill:
 
     def _partial(self, pages: Tensor, q: Tensor, row: int, first: int, keys: int, causal: bool) -> Partial:
         heads, dim = self._shape.kv_heads, self._shape.head_dim
-        gathered = q.new_empty((2, 1, heads, keys, dim))
-        grid = (PAGE_TOKENS * dim // _GATHER_ELEMENTS.value, keys // PAGE_TOKENS, 2 * heads)
+        padded = len(q) if causal else keys
+        gathered = q.new_empty((2, 1, heads, padded, dim))
+        grid = (PAGE_TOKENS * dim // _GATHER_ELEMENTS.value, padded // PAGE_TOKENS, 2 * heads)
         first_entry = row * self._table.shape[1] + first // PAGE_TOKENS
-        _gather_kernel[grid](pages, self._table, gathered, first_entry, dim, self._card.native_fp8)
+        _gather_kernel[grid](pages, self._table, gathered, first_entry, keys // PAGE_TOKENS, dim, self._card.native_fp8)
         values, logs = _fused_attention(q[None].transpose(1, 2), gathered[0], gathered[1], causal, self._shape.scale)
         return values[0].transpose(0, 1).contiguous(), logs.reshape(q.shape[1], -1).contiguous()
 
     def _merge(self, partials: list[Partial], gate: Tensor | None, out: Tensor) -> Partial:
+        """`out` may leave out the padding."""
         tokens, heads, dim = out.shape
         values, logs = zip(*partials, *[partials[0]] * (MERGE_WAYS - len(partials)), strict=True)
         out_log = torch.empty_like(logs[0])
         _merge_kernel[(tokens * heads // _MERGE_ROWS.value,)](
-            out, out_log, *gate_arguments(gate, out), values, logs, len(partials), tokens, heads, dim
+            out, out_log, *gate_arguments(gate, out), values, logs, len(partials), out_log.shape[1], heads, dim
         )
         return out, out_log
