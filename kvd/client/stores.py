@@ -68,13 +68,17 @@ class _Store:
         self._commits: list[Future[protocol.Reply | None]] = []
 
     def run(self, batches: list[Batch]) -> None:
+        connection = self._session.connection
+        # Asked for two copies ahead, so that even a slow eviction leaves no gap on the bus.
+        asked = deque(connection.ask(batch.request) for batch in batches[:2])
         try:
             for batch in batches:
-                # Asked for two copies ahead, so that even a slow eviction leaves no gap on the bus.
-                request, answer = self._session.connection.ask(batch.request)
+                request, answer = asked.popleft() if asked else connection.ask(batch.request)
                 self._commit_copies(leave=1)
                 self._start_copy(batch, request, answer.result())
         finally:
+            for request, _ in asked:
+                connection.release(request)
             self._commit_copies()
 
     def visible(self) -> int:

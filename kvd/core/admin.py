@@ -254,5 +254,5 @@ def _describe(session: Session, now_s: float) -> protocol.ClientInfo:
         idle_s=now_s - session.heard_s,
         leases=len(session.leases),
         leased_objects=sum(len(lease.rows) for lease in session.leases.values()),
-        reserved_objects=sum(len(drafts) for _, drafts in session.reservations.values()),
+        reserved_objects=sum(len(rows) for _, rows in session.reservations.values()),
     )

@@ -1,28 +1,33 @@
 """Objects between `Reserve` and `Commit`, which the ranks of a team write together."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from kvd.core.columns import NO_ROWS
+from kvd.core.columns import NO_ROWS, grown
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Session, SessionGroup, block_keys, column, refusal
 from kvd.protocol import KEY_BYTES, Commit, Reserve, Reserved
 
-_Name = tuple[int, int, bytes]  # team, group and key
 STRAGGLER_S = 30.0  # how long a partly committed object waits for its other ranks
+_Scope = tuple[int, int]  # team and group
 
 
 @dataclass(eq=False, slots=True)
-class _Draft:
-    name: _Name
-    row: int  # held once, for as long as the draft lasts
-    writers: int = 0
+class _Partial:
+    """An object of which some ranks have committed their parts."""
+
+    scope: _Scope
+    checksums: np.ndarray
     parts: int = 0  # a bit for each part that is in
     committers: tuple[int, ...] = ()
-    checksums: np.ndarray | None = None
-    complete: bool = False
+
+
+class Reservation(NamedTuple):
+    group: SessionGroup
+    rows: np.ndarray
 
 
 class Batch(NamedTuple):
@@ -45,29 +50,39 @@ class Batch(NamedTuple):
         return Batch(group, group.object_keys(keys), group.object_keys(parents), blocks, priorities)
 
 
-@dataclass
+def _names(keys: np.ndarray) -> list[bytes]:
+    return keys.view(f"V{KEY_BYTES}").ravel().tolist()
+
+
 class Reservations:
-    store: RamStore
-    random: np.random.Generator
-    _drafts: dict[_Name, _Draft] = field(default_factory=dict)
-    _waiting: dict[_Draft, float] = field(default_factory=dict)  # those without a writer, and since when
+    """An object's row is held once, until it has no writers and waits for no rank."""
+
+    def __init__(self, store: RamStore, random: np.random.Generator) -> None:
+        self.store, self.random = store, random
+        self._unfinished: dict[_Scope, dict[bytes, int]] = {}  # rows by their keys
+        self._writers = np.zeros(0, np.int32)  # this and the next are columns by row
+        self._finished = np.zeros(0, bool)
+        self._partial: dict[int, _Partial] = {}
+        self._waiting: dict[int, float] = {}  # the partial ones without a writer, and since when
 
     def __len__(self) -> int:
-        return len(self._drafts)
+        return sum(map(len, self._unfinished.values()))
 
     def reserve(
         self, session: Session, request: int, batch: Batch, spare: np.ndarray | None, patient: bool
     ) -> Reserved | None:
         """If `patient`, gives None rather than evict spared objects, or evict from a pool that still grows."""
-        store, group, team = self.store, batch.group, session.hello.team
+        store, group, scope = self.store, batch.group, (session.hello.team, batch.group.id)
         present = store.catalog.find_in(group.id, batch.keys)
-        data = batch.keys.tobytes()
-        wanted: dict[_Name, int] = {}
-        for index in np.flatnonzero(present < 0).tolist():
-            name = team, group.id, data[index * KEY_BYTES : (index + 1) * KEY_BYTES]
-            if name not in self._drafts or session.client not in self._drafts[name].committers:
-                wanted.setdefault(name, index)
-        new = [name for name in wanted if name not in self._drafts]
+        wanted: dict[bytes, int] = {}
+        for index, name in itertools.compress(enumerate(_names(batch.keys)), (present < 0).tolist()):
+            wanted.setdefault(name, index)
+        unfinished = self._unfinished.get(scope, {})
+        shared = {name: unfinished[name] for name in wanted.keys() & unfinished.keys()}
+        for name, row in list(shared.items()):
+            if row in self._partial and session.client in self._partial[row].committers:
+                del wanted[name], shared[name]
+        new = [name for name in wanted if name not in shared]
         if patient and store.growing and store.free_pages < len(new) * group.info.pages:
             return None
         self._renew(present, batch.priorities)
@@ -75,20 +90,28 @@ class Reservations:
         if count < len(new):
             if patient and spare is not None:
                 return None
-            self._discard([draft for draft in self._waiting if draft.name not in wanted])
+            self._give_up(sorted(self._waiting.keys() - shared.values()))
             count = store.make_room(group.info, len(new), session.arena)
-        rows = self._allocate(session, batch, np.array([wanted[name] for name in new[:count]], np.int64))
-        self._drafts.update((name, _Draft(name, row)) for name, row in zip(new, rows.tolist(), strict=False))
-
-        drafts = [self._drafts[name] for name in wanted if name in self._drafts]
-        for draft in drafts:
-            draft.writers += 1
-            self._waiting.pop(draft, None)
-        if drafts:
-            session.reservations[request] = group, drafts
-        store.counters["refused_objects"] += len(new) - len(rows)
-        indices = np.array([wanted[draft.name] for draft in drafts])
-        return Reserved(store.describe(group.info, indices, _rows(drafts), with_checksums=False), len(new) - len(rows))
+        indices = np.array([wanted[name] for name in new[:count]], np.int64)
+        rows = self._allocate(session, batch, indices)
+        refused = len(new) - len(rows)
+        if len(rows):
+            self._writers = grown(self._writers, store.catalog.numbers.end)
+            self._finished = grown(self._finished, len(self._writers))
+            self._finished[rows] = False
+            self._unfinished.setdefault(scope, {}).update(zip(new, rows.tolist(), strict=False))
+        indices = indices[: len(rows)]
+        if shared:
+            indices = np.append(indices, [wanted[name] for name in shared])
+            order = indices.argsort()
+            indices, rows = indices[order], np.append(rows, list(shared.values()))[order]
+            for row in shared.values():
+                self._waiting.pop(row, None)
+        if len(rows):
+            self._writers[rows] += 1
+            session.reservations[request] = Reservation(group, rows)
+        store.counters["refused_objects"] += refused
+        return Reserved(store.describe(group.info, indices, rows, with_checksums=False), refused)
 
     def _renew(self, present: np.ndarray, priorities: np.ndarray) -> None:
         rows = present[present >= 0]
@@ -117,58 +140,73 @@ class Reservations:
         """Returns the rows that became visible."""
         if request.reservation not in session.reservations:
             raise refusal("not_found", f"request {request.reservation} is no open reservation of this client")
-        group, drafts = session.reservations[request.reservation]
-        parts, first = group.spec.parts, request.first_part
-        own = len(request.checksums) // (8 * len(drafts))
+        group, rows = session.reservations[request.reservation]
+        scope, parts, first = (session.hello.team, group.id), group.spec.parts, request.first_part
+        own = len(request.checksums) // (8 * len(rows))
         if own < 1 or first + own > parts:
             raise refusal("malformed", f"got {own} checksums for each object from part {first}, of {parts} parts")
-        checksums = column(request.checksums, np.uint64, len(drafts) * own, "checksums").reshape(-1, own)
-        finished, sums = [], []
-        for draft, given in zip(drafts, checksums, strict=True):
-            if draft.complete:
-                continue
-            if own < parts:
-                if draft.checksums is None:
-                    draft.checksums = np.zeros(parts, np.uint64)
-                draft.checksums[first : first + own] = given
-                draft.committers += (session.client,)
-            draft.parts |= (1 << own) - 1 << first
-            if draft.parts == (1 << parts) - 1:
-                draft.complete = True
-                del self._drafts[draft.name]
-                finished.append(draft)
-                sums.append(given if own == parts else draft.checksums)
-        rows = self.store.commit(_rows(finished), np.array(sums)) if finished else NO_ROWS
+        checksums = column(request.checksums, np.uint64, len(rows) * own, "checksums").reshape(-1, own)
+        unfinished = ~self._finished[rows]
+        rows, checksums = rows[unfinished], checksums[unfinished]
+        if own < parts:
+            rows = self._add_parts(scope, session.client, rows, checksums, range(first, first + own), parts)
+            checksums = np.array([self._partial[row].checksums for row in rows.tolist()])
+        if len(rows):
+            self._finished[rows] = True
+            self._forget(scope, rows)
+            rows = self.store.commit(rows, checksums)
         self.store.counters["stored_objects"] += len(rows)
         self.store.counters["stored_bytes"] += len(rows) * group.spec.object_bytes
         self.end(session, request.reservation, now_s)
         return rows
 
+    def _add_parts(
+        self, scope: _Scope, client: int, rows: np.ndarray, checksums: np.ndarray, own: range, parts: int
+    ) -> np.ndarray:
+        """Returns the rows that now have all their parts."""
+        whole = []
+        for row, given in zip(rows.tolist(), checksums, strict=True):
+            if row not in self._partial:
+                self._partial[row] = _Partial(scope, np.zeros(parts, np.uint64))
+            partial = self._partial[row]
+            partial.checksums[own.start : own.stop] = given
+            partial.committers += (client,)
+            partial.parts |= (1 << len(own)) - 1 << own.start
+            if partial.parts == (1 << parts) - 1:
+                whole.append(row)
+        return np.array(whole, np.int64)
+
     def end(self, session: Session, request: int, now_s: float) -> None:
         """The client writes no more to this reservation."""
-        over = []
-        for draft in session.reservations.pop(request, (None, ()))[1]:
-            draft.writers -= 1
-            if draft.writers == 0 and (draft.complete or not draft.parts):
-                over.append(draft)
-            elif draft.writers == 0:
-                self._waiting[draft] = now_s
-        self._discard(over)
+        if request not in session.reservations:
+            return
+        group, rows = session.reservations.pop(request)
+        self._writers[rows] -= 1
+        rows = rows[self._writers[rows] == 0]
+        if self._partial and (waiting := [row for row in rows.tolist() if row in self._partial]):
+            self._waiting.update(dict.fromkeys(waiting, now_s))
+            rows = rows[~np.isin(rows, waiting)]
+        if len(abandoned := rows[~self._finished[rows]]):
+            self._forget((session.hello.team, group.id), abandoned)
+        self.store.release(rows)
 
     def expire(self, now_s: float) -> None:
-        self._discard([draft for draft, since_s in self._waiting.items() if now_s - since_s > STRAGGLER_S])
+        self._give_up([row for row, since_s in self._waiting.items() if now_s - since_s > STRAGGLER_S])
 
     def forget_team(self, team: int) -> None:
-        self._discard([draft for draft in self._waiting if draft.name[0] == team])
+        self._give_up([row for row in self._waiting if self._partial[row].scope[0] == team])
 
-    def _discard(self, drafts: list[_Draft]) -> None:
-        for draft in drafts:
-            if not draft.complete:
-                del self._drafts[draft.name]
-                self._waiting.pop(draft, None)
-        if drafts:
-            self.store.release(_rows(drafts))
+    def _give_up(self, waiting: list[int]) -> None:
+        for row in waiting:
+            del self._waiting[row]
+            self._forget(self._partial[row].scope, np.array([row]))
+        if waiting:
+            self.store.release(np.array(waiting))
 
-
-def _rows(drafts: list[_Draft]) -> np.ndarray:
-    return np.array([draft.row for draft in drafts], np.int64)
+    def _forget(self, scope: _Scope, rows: np.ndarray) -> None:
+        """These unfinished objects can no longer be joined."""
+        unfinished = self._unfinished[scope]
+        for name in _names(self.store.catalog.key.take(rows, axis=0)):
+            self._partial.pop(unfinished.pop(name), None)
+        if not unfinished:
+            del self._unfinished[scope]
