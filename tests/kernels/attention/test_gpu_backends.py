@@ -45,6 +45,11 @@ def test_prefill_of_unequal_sequences(shape, backend):
 
 
 @every_model
+def test_prefill_on_the_back_ends_chosen_for_this_card(shape):
+    check_prefill(shape, "auto", [0, 8192], [130, 512], max_tokens=642)
+
+
+@every_model
 def test_prefill_of_a_few_tokens_after_a_long_hit(shape):
     check_prefill(shape, "triton", [16320], [64])
 

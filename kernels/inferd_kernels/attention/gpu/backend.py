@@ -36,11 +36,15 @@ class GpuAttention:
         self._flashinfer: FlashInferPrefill | None = None
         self._cudnn: CudnnPrefill | None = None
         self._refusals: list[str] = []
-        if backend == "auto" and card.capability[0] == 9:
-            self._refusals.append("no FlashInfer (the others are faster on Hopper)")
+        hopper = card.capability[0] == 9
+        variants = ["fa3", "fa2"] if hopper and shape.head_dim <= 256 else ["fa2"]
+        if backend == "auto" and hopper:
+            variants = ["fa3"] if shape.head_dim == 128 else []
+        if not variants:
+            self._refusals.append("no FlashInfer (the others are as fast on Hopper)")
         elif backend != "triton":
             try:
-                self._flashinfer = FlashInferPrefill(shape, limits, card, cache, dtype)
+                self._flashinfer = FlashInferPrefill(shape, limits, variants, cache, dtype)
             except UnavailableError as error:
                 self._refusals.append(f"no FlashInfer ({error})")
         sizes = block_sizes(shape, limits, dtype)

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from inferd_kernels.attention.gpu.blocks import Span
-from inferd_kernels.attention.gpu.tiling import Card
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape
 
 # What a wrapper allocates by itself while it is built, before it is given our workspace.
@@ -30,16 +29,16 @@ def flashinfer_scratch_bytes(shape: AttentionShape, limits: AttentionLimits) -> 
 
 class FlashInferPrefill:
     def __init__(
-        self, shape: AttentionShape, limits: AttentionLimits, card: Card, cache: Tensor, dtype: torch.dtype
+        self, shape: AttentionShape, limits: AttentionLimits, variants: list[str], cache: Tensor, dtype: torch.dtype
     ) -> None:
+        """Uses the first of FlashInfer's `variants` that loads."""
         if dtype == torch.float32 or cache.dtype != dtype:
             raise UnavailableError(f"the pages are {str(cache.dtype).removeprefix('torch.')}")
         if shape.head_dim not in (64, 128, 256, 512):
             raise UnavailableError(f"it has no kernel for head size {shape.head_dim}")
         self._shape, self._dtype = shape, dtype
         self._planned: list[Span] | None = None
-        self._uploaded = torch.cuda.Event()
-        for self.variant in ("fa3", "fa2") if card.capability[0] == 9 and shape.head_dim <= 256 else ("fa2",):
+        for self.variant in variants:
             try:
                 self._load(limits, cache[0])
                 return
@@ -52,6 +51,7 @@ class FlashInferPrefill:
         """Runs one query on the null page, which compiles or loads the kernels."""
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
+        self._uploaded = torch.cuda.Event()
         floats = torch.empty(_FLOAT_WORKSPACE_BYTES, dtype=torch.uint8, device=pages.device)
         self._wrapper = BatchPrefillWithPagedKVCacheWrapper(floats, "HND", backend=self.variant)
         self._wrapper.reset_workspace_buffer(floats, floats.new_empty(_plan_bytes(self._shape, limits)))

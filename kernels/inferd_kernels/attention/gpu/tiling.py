@@ -81,8 +81,6 @@ def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card) -> Til
         return _float32_tiling(dim)
     if not card.roomy:
         return Tiling(64 if dim <= 256 else 32, min(64, 8192 // dim), min(dim, 256), 4, 2, 1)
-    if shape.window and dim == 256:
-        return Tiling(128, 32, dim, 8, 4, 1)  # Its pieces are a few pages long, so the loads must start early.
     return Tiling(64, 64, dim, 4, 3, 2) if dim <= 128 else Tiling(128, 16384 // dim, 256, 8, 2, 1)
 
 
