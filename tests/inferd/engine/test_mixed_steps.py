@@ -64,3 +64,29 @@ def test_riders_count_towards_a_steps_tokens():
 @pytest.mark.parametrize(("max_seqs", "sizes"), [(1, []), (2, [1]), (4, [4]), (20, [8, 20]), (512, [8, 32, 128])])
 def test_riders_come_in_few_sizes(max_seqs, sizes):
     assert Limits(max_model_len=64, max_seqs=max_seqs, max_batched_tokens=64, max_drafts=0).rider_sizes == sizes
+
+
+def test_riders_ride_on_every_rank():
+    prompts = [tiny.prompt(1, 60), tiny.prompt(2, 70)]
+    with running("qwen3_5", tensor_parallel_size=2, num_speculative_tokens=2) as driver:
+        ids = [driver.submit(prompts[0], 24)]
+        driver.run_until(lambda: driver.replies[ids[0]].tokens)
+        steps = record_steps(driver)
+        ids.append(driver.submit(prompts[1], 24))
+        driver.drain()
+    assert [bool(step.riders) for step in steps if isinstance(step, Prefill)] == [True, True]
+    assert [driver.replies[one].tokens for one in ids] == [tiny.greedy("qwen3_5", prompt, 24) for prompt in prompts]
+
+
+def test_a_chunk_that_is_not_finite_spares_its_riders():
+    prompt = tiny.prompt(1, 60)
+    expected = tiny.greedy("qwen3_5", prompt, 12)
+    broken = min(set(range(tiny.VOCAB_SIZE)) - {*prompt, *expected})
+    with running("qwen3_5") as driver:
+        driver.engine.worker.space.model.vocabulary.embed.table[broken] = torch.nan
+        rider = driver.submit(prompt, 12)
+        driver.run_until(lambda: driver.replies[rider].tokens)
+        steps = record_steps(driver)
+        assert driver.generate([5, broken, 7]).finish == "error"
+    assert [bool(step.riders) for step in steps if isinstance(step, Prefill)] == [True]
+    assert driver.replies[rider].tokens == expected

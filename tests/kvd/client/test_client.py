@@ -133,8 +133,9 @@ def test_a_cancelled_load_writes_no_more_and_leaves_no_lease(shared_daemon, conn
     wait_until(lambda: holds_nothing(shared_daemon))
 
 
-def test_a_copier_that_fails_costs_misses_and_leaks_nothing(shared_daemon, connect, caplog):
-    client, prompt = connect(shared_daemon, CacheEngine("cpu", HYBRID[:1]).groups), Prompt(2)
+def test_a_copier_that_fails_costs_misses_and_leaks_nothing(shared_daemon, connect, caplog, monkeypatch):
+    monkeypatch.setattr(job, "MAX_JOB_BYTES", 1)  # The failing store has reserved ahead.
+    client, prompt = connect(shared_daemon, CacheEngine("cpu", HYBRID[:1]).groups), Prompt(4)
     client.store(prompt.items(kv=[(0, 0)])).result(WAIT_S)
 
     def fail(*_):
@@ -142,7 +143,7 @@ def test_a_copier_that_fails_costs_misses_and_leaks_nothing(shared_daemon, conne
 
     client._loader._copier.load = client._loader._copier.store = fail
     assert restore(client, prompt, kv=[(0, 3)]) == {("kv", 0)}
-    assert client.store(prompt.items(kv=[(1, 1)])).result(WAIT_S) == 0
+    assert client.store(prompt.items(kv=[(1, 1), (2, 2), (3, 3)])).result(WAIT_S) == 0
     assert caplog.text.count("launch failed") == 2
     wait_until(lambda: holds_nothing(shared_daemon))
 
