@@ -47,7 +47,7 @@ def test_few_queries_after_a_long_hit_split_their_keys():
         (AttentionShape(6, 2, 16, 0.25), torch.float16, 1),
         (AttentionShape(5, 1, 16, 0.25, window=100), torch.float32, 4),
         (AttentionShape(1, 1, 160, 0.1), torch.float32, 2),
-        (AttentionShape(3, 1, 16, 0.25, window=70), torch.float16, 8),
+        (AttentionShape(3, 1, 16, 0.25, window=70), torch.float16, 64),
     ],
 )
 def test_decode_across_page_edges(backend, shape, dtype, query_len):
