@@ -30,6 +30,7 @@ CHUNK_TOKENS, PROMPT_TOKENS = 8192, 32768
 LAYERS = 4
 
 Launch = Callable[[int], object]
+Timer = Callable[[], float]
 
 
 def median_us(run: Callable[[], object], repeats: int) -> float:
@@ -43,8 +44,8 @@ def median_us(run: Callable[[], object], repeats: int) -> float:
     return statistics.median(events[i].elapsed_time(events[i + 1]) for i in range(repeats)) * 1000
 
 
-def graph_us(launch: Launch) -> float:
-    """The time of one layer's launches inside a CUDA graph."""
+def graphed(launch: Launch) -> Timer:
+    """Times one layer's launches inside a CUDA graph."""
     launch(0)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -52,7 +53,18 @@ def graph_us(launch: Launch) -> float:
         for layer in range(2 * LAYERS):
             launch(layer % LAYERS)
         graph.capture_end()
-    return median_us(graph.replay, 5) / (2 * LAYERS)
+    # The graph uses the memory that `launch` owns.
+    return lambda _owner=launch: median_us(graph.replay, 5) / (2 * LAYERS)
+
+
+def direct(launch: Launch) -> Timer:
+    return lambda: median_us(lambda: launch(0), 3)
+
+
+def in_turns(*timers: Timer) -> list[float]:
+    """The median of each. They take turns, since the clock falls as the card reaches its power limit."""
+    turns = [[timer() for timer in timers] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def integers(values: list) -> torch.Tensor:
@@ -114,20 +126,19 @@ class Case:
         out = torch.empty_like(q)
         return lambda layer: wrapper.run(q, self.cache[layer], out=out)
 
-    def best_flashinfer_us(self, start: int, length: int) -> float:
-        times = []
+    def flashinfer_variants(self, start: int, length: int) -> list[Launch]:
+        launches = []
         for variant in ("fa2", "fa3") if self.shape.head_dim <= 256 else ("fa2",):
             with contextlib.suppress(MissingJITCacheError):
-                launch = self.flashinfer(variant, start, length)
-                times.append(graph_us(launch) if length <= 512 else median_us(lambda run=launch: run(0), 3))
-        return min(times)
+                launches.append(self.flashinfer(variant, start, length))
+        return launches
 
-    def cudnn(self, tokens: int) -> Callable[[], object]:
+    def cudnn(self, tokens: int) -> Launch:
         """A whole prompt in one call on contiguous keys, which is the only causal form that SDPA gives cuDNN."""
         q = self.q(tokens)[None].transpose(1, 2)
         k, v = torch.randn((2, 1, self.shape.kv_heads, tokens, self.shape.head_dim), dtype=q.dtype, device="cuda")
 
-        def run() -> torch.Tensor:
+        def run(_layer: int) -> torch.Tensor:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                 return scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.shape.scale, enable_gqa=True)
 
@@ -142,8 +153,8 @@ def decode() -> None:
     for name, shape in SHAPES.items():
         for sequences, tokens in DECODE_STEPS:
             case = Case(shape, sequences, tokens)
-            peer_us = graph_us(case.flashinfer("fa2", tokens - 1, 1))
-            report(name, f"decode {sequences} x {tokens}", graph_us(case.our_decode()), "FlashInfer", peer_us)
+            ours_us, peer_us = in_turns(graphed(case.our_decode()), graphed(case.flashinfer("fa2", tokens - 1, 1)))
+            report(name, f"decode {sequences} x {tokens}", ours_us, "FlashInfer", peer_us)
 
 
 def prefill() -> None:
@@ -151,20 +162,17 @@ def prefill() -> None:
         case = Case(shape, 1, PROMPT_TOKENS)
         attention = case.attention()
         for start, length in PREFILL_STEPS:
-            launch = case.our_prefill(attention, start, length)
-            ours_us = graph_us(launch) if length <= 512 else median_us(lambda run=launch: run(0), 3)
-            peer_us = case.best_flashinfer_us(start, length)
-            report(name, f"prefill {length} after {start}", ours_us, "FlashInfer", peer_us)
+            ours = {f"prefill {length} after {start}": case.our_prefill(attention, start, length)}
             if length <= 384:
-                report(
-                    name, "  the same, padded", graph_us(case.our_padded_prefill(start, length)), "FlashInfer", peer_us
-                )
+                ours["  the same, padded"] = case.our_padded_prefill(start, length)
+            launches = [*ours.values(), *case.flashinfer_variants(start, length)]
+            times_us = in_turns(*map(graphed if length <= 512 else direct, launches))
+            for step, ours_us in zip(ours, times_us, strict=False):
+                report(name, step, ours_us, "FlashInfer", min(times_us[len(ours) :]))
         if "cuDNN" in attention.description:
             chunks = [case.our_prefill(attention, at, CHUNK_TOKENS) for at in range(0, PROMPT_TOKENS, CHUNK_TOKENS)]
-            # In turns, since the clock falls as the card reaches its power limit.
-            rivals = (lambda runs=chunks: [run(0) for run in runs], case.cudnn(PROMPT_TOKENS))
-            turns = [[median_us(run, 3) for run in rivals] for _ in range(5)]
-            ours_us, peer_us = map(statistics.median, zip(*turns, strict=True))
+            rivals = (lambda layer, runs=chunks: [run(layer) for run in runs], case.cudnn(PROMPT_TOKENS))
+            ours_us, peer_us = in_turns(*map(direct, rivals))
             report(name, f"prefill {PROMPT_TOKENS} in chunks", ours_us, "cuDNN", peer_us)
 
 

@@ -177,8 +177,11 @@ def decode_work(
     waves = min(MAX_WAVES, triton.cdiv(MAX_WAVES * tiles, wave))
     if shape.window:
         waves = min(waves, max(1, tiles * (shape.window // PAGE_TOKENS + 4) // (wave * WAVE_PAGES)))
+    # Equal tiles that fill over half of the waves are never split, and a merge that finds no work still takes 10 us.
+    if lasts is not None and 2 * tiles > waves * wave:
+        waves = 0
     slots = waves * wave
-    pieces = table.new_empty((slots + tiles - 1, PIECE_FIELDS.value))
+    pieces = table.new_empty((max(slots, 1) + tiles - 1, PIECE_FIELDS.value))
     merges = table.new_empty((min(tiles, slots // 2), MERGE_FIELDS.value))
     # One compiled kernel serves every decode batch. A padded chunk comes alone, and must not be sized for a full one.
     most_tiles = tiles if lasts is not None else max(tiles, limits.max_seqs * tiles_each)
