@@ -56,6 +56,7 @@ def measure(pool_bytes: int, turnovers: int) -> tuple[float, float, float, float
             for chunk in range(first, len(keys), 128):
                 lengths = store(speaker, keys, group, list(range(chunk, min(chunk + 128, len(keys)))))
                 copies += [lengths] if stored > turnovers / 2 else []
+        rig.advance(0.01)  # a quiet moment, in which kvd frees room ahead
         if stored > 1.5:
             shares.append(speaker.status().payload_bytes / pool_bytes)
     rig.audit(idle=True)

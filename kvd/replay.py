@@ -104,7 +104,9 @@ class _Policy:
             snapshots = _snapshots(prompt, block_tokens, survey.longest, survey.fork)
             self._store(group, chain, np.array([*snapshots], np.int64) - 1, np.array([*snapshots.values()], np.uint8))
         while (excess := int(catalog.group_rows @ catalog.group_pages) - self._capacity_pages) > 0:
-            catalog.remove(self._eviction.victims(excess))
+            victims = self._eviction.victims(excess)
+            catalog.hide(victims)
+            catalog.remove(victims)
         return survey.longest
 
     def _store(self, group: SessionGroup, chain: np.ndarray, blocks: np.ndarray, priority: np.ndarray | int) -> None:

@@ -6,7 +6,7 @@ any moment leaves every record either whole or void.
 
 import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numba
 import numpy as np
@@ -63,6 +63,46 @@ def _compute_checks(records: Any, cells: Any, rows: Any, checks: Any) -> None:
         checks[index] = check | np.uint64(1) if intact else np.uint64(0)
 
 
+class Columns(NamedTuple):
+    """The daemon's own arrays, from which records are written. All but the last are indexed by record number."""
+
+    key: np.ndarray
+    parent: np.ndarray
+    generation: np.ndarray
+    block: np.ndarray
+    priority: np.ndarray
+    first_cell: np.ndarray
+    word_count: np.ndarray
+    cells: np.ndarray
+
+
+_COLUMN_TYPES = (*[numba.uint64[:, ::1]] * 2, numba.uint64[::1], numba.int32[::1], numba.uint8[::1], numba.int64[::1])
+_COLUMN_TYPES += (numba.int32[::1], numba.uint64[:, ::1])
+
+
+@numba.njit(
+    numba.void(
+        numba.from_dtype(RECORD)[::1], numba.uint64[:, ::1], numba.int64[::1], *[numba.uint64] * 4, *_COLUMN_TYPES
+    ),
+    cache=True,
+)
+def _fill_records(
+    records: Any, table_cells: Any, rows: Any, group: int, team: int, state: int, algorithm: int,
+    key: Any, parent: Any, generation: Any, block: Any, priority: Any, first_cell: Any, word_count: Any, cells: Any,
+) -> None:  # fmt: skip
+    for row in rows:
+        record, cell = records[row], first_cell[row]
+        for word in range(2):
+            record.key[word], record.parent[word] = key[row, word], parent[row, word]
+        record.generation, record.block, record.priority = generation[row], block[row], priority[row]
+        record.group, record.team, record.state, record.algorithm = group, team, state, algorithm
+        record.first_cell, record.word_count, record.hint, record.hint_check = cell, word_count[row], 0, 0
+        for _ in range(0, word_count[row], CELL_WORDS):
+            for word in range(CELL_WORDS + 1):
+                table_cells[cell, word] = cells[cell, word]
+            cell = np.int64(cells[cell, CELL_WORDS])
+
+
 class Area(Protocol):
     """Bytes that outlive the daemon."""
 
@@ -107,17 +147,19 @@ class HeaderTable:
         """Make room for so many records and cells. Raises OSError if the file system is full."""
         if rows > len(self.records):
             self.records = _view(self._headers, len(PREAMBLE), RECORD.itemsize, rows).view(RECORD)
+            self._check_column = self.records["check"]
+            self._words = self.records.view(np.uint64).reshape(len(self.records), -1)
         if cells > len(self.cells):
             self.cells = _view(self._cells, 0, CELL_BYTES, cells).view(np.uint64).reshape(-1, CELL_WORDS + 1)
 
-    def write(self, rows: np.ndarray, records: np.ndarray, cell_numbers: np.ndarray, cells: np.ndarray) -> None:
+    def write(self, rows: np.ndarray, columns: Columns, group: int, team: int, state: int, algorithm: int) -> None:
+        """`ensure` must have made room. These are three calls, so that no compiler changes their order."""
         self.erase(rows)
-        self.cells[cell_numbers] = cells
-        self.records[rows] = records
-        self.records["check"][rows] = self._checks(rows)
+        _fill_records(self.records, self.cells, rows, group, team, state, algorithm, *columns)
+        self._check_column[rows] = self._checks(rows)
 
     def erase(self, rows: np.ndarray) -> None:
-        self.records["check"][rows] = 0
+        self._check_column[rows] = 0
 
     def scan(self) -> tuple[np.ndarray, int]:
         """The rows of the whole records, and how many damaged ones were erased."""
@@ -138,7 +180,7 @@ class HeaderTable:
 
     def _checks(self, rows: np.ndarray) -> np.ndarray:
         checks = np.empty(len(rows), np.uint64)
-        _compute_checks(self.records.view(np.uint64).reshape(len(self.records), -1), self.cells, rows, checks)
+        _compute_checks(self._words, self.cells, rows, checks)
         return checks
 
 

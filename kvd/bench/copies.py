@@ -13,7 +13,6 @@ from kvd.bench.shapes import BLOCK_TOKENS, SHAPES
 from kvd.client import KEY_BYTES, Client, Item, KvdError, PrivateDaemon, chain_keys, root_key
 
 READY_S = 120.0
-_WARM_UP_ROUNDS = 2  # They fill the pool, so that every timed store evicts.
 
 
 @dataclass(frozen=True)
@@ -61,18 +60,20 @@ def measure_copies(device: Device, model: str, tokens: int, rounds: int) -> Copy
             for name, span in blocks.items()
         }
 
+    pool_bytes = max(size_bytes * 5 // 2, device.least_pool_bytes)
+    warm_up_rounds = pool_bytes // size_bytes  # They fill the pool, so that every timed store evicts.
     samples = []
     with ExitStack() as stack:
-        daemon = stack.enter_context(start_daemon(size_bytes * 5 // 2, "--tokens"))
+        daemon = stack.enter_context(start_daemon(pool_bytes, "--tokens"))
         groups = [shape.group(device.allocate, len(blocks[shape.name]) + 1) for shape in SHAPES[model]]
         client = stack.enter_context(Client(daemon.directory, "bench", groups, model=model))
         wait_ready(client)
-        for number in range(_WARM_UP_ROUNDS + rounds):
+        for number in range(warm_up_rounds + rounds):
             root = root_key(round=number)
             chain = chain_keys(root, range(tokens))
             items = [item for name, pairs in scattered().items() for item in chain_items(name, root, chain, pairs)]
             slots = scattered()
-            timed = number >= _WARM_UP_ROUNDS
+            timed = number >= warm_up_rounds
             start_s = time.perf_counter()
             storing = client.store(items)
             if not timed:

@@ -18,6 +18,7 @@ class Device(Protocol):
     name: str
     ceiling: str
     default_tokens: int
+    least_pool_bytes: int
 
     def allocate(self, shape: tuple[int, ...]) -> Any:
         """A uint8 array of random bytes."""
@@ -33,6 +34,7 @@ class Cpu:
     name = "CPU"
     ceiling = "memcpy"
     default_tokens = 4096
+    least_pool_bytes = 0
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)
@@ -57,6 +59,7 @@ class Cpu:
 class Gpu:
     ceiling = "pinned copy"
     default_tokens = 32768
+    least_pool_bytes = 4 << 30  # As behind a real engine. A smaller pool keeps no room ready for a store.
 
     def __init__(self) -> None:
         import cupy

@@ -19,7 +19,7 @@ from kvd import protocol
 from kvd.client.attachment import Attachment
 from kvd.client.copying.cpu import CpuCopier
 from kvd.client.copying.job import Copier
-from kvd.client.groups import Group, Layout
+from kvd.client.groups import Group, Layout, all_below
 from kvd.client.loads import Loader, Transfer, Wanted
 from kvd.client.match import Match
 from kvd.client.stores import Batch, Item, Storer, split
@@ -135,7 +135,7 @@ class Client:
             columns = np.fromiter(itertools.chain.from_iterable(pairs), np.int64).reshape(len(pairs), 2).T.copy()
             layout.check_slots(columns[1])
             if len(pairs):
-                if not 0 <= columns[0].min() <= columns[0].max() < len(match.tiers[name]):
+                if not all_below(columns[0], len(match.tiers[name])):
                     raise ValueError(f"the match has {len(match.tiers[name])} blocks; {name!r} asks for others")
                 wanted.append(Wanted(layout, columns[0], columns[1]))
         return self._loader.load(match, wanted, after)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
+import numba
 import numpy as np
 
 from kvd import protocol
@@ -75,6 +76,15 @@ def _runs(view: _View) -> np.ndarray:
     return runs
 
 
+@numba.njit("boolean(int64[:], int64)", cache=True)
+def all_below(numbers: Any, limit: int) -> bool:
+    """And none negative. With cold caches this is several times as fast as numpy's minimum and maximum."""
+    inside = True
+    for number in numbers:
+        inside &= 0 <= number < limit
+    return inside
+
+
 class Layout:
     """A checked `Group`, in the form that the copiers read."""
 
@@ -95,7 +105,7 @@ class Layout:
             raise ValueError(f"cache group {group.name!r}: {error}") from None
         self.runs = np.column_stack([runs[:, 0].cumsum(), runs])
         """A row for each run of a part: where it ends in the part, size, address, slot stride and part stride."""
-        self.tag = np.frombuffer(protocol.group_tag(namespace, self.spec), np.uint64)
+        self.tag = np.frombuffer(protocol.group_tag(namespace, self.spec), np.uint64).copy()
 
     def _spec(self) -> protocol.GroupSpec:
         group = self.group
@@ -108,7 +118,7 @@ class Layout:
         return msgspec.convert(msgspec.structs.asdict(spec), protocol.GroupSpec)
 
     def check_slots(self, slots: np.ndarray) -> None:
-        if len(slots) and not 0 <= slots.min() <= slots.max() < self.slots:
+        if not all_below(slots, self.slots):
             raise ValueError(
                 f"cache group {self.spec.name!r} has {self.slots} slots; got slots {slots.min()} to {slots.max()}"
             )

@@ -138,8 +138,7 @@ class _Load:
         """Copy those of `rows` that are leased; `indices` are their numbers in the request that leased them."""
         layout = wanted.layout
         placement = Placement(leased, layout, session.pool, len(self._keys) + len(rows))
-        picks = placement.find(indices)
-        rows, picks = rows[picks >= 0], picks[picks >= 0]
+        rows, picks = placement.find(indices, rows)
         wanted.tried[rows] = True
         step = objects_per_job(layout)
         for start in range(0, len(rows), step):
@@ -148,7 +147,8 @@ class _Load:
             if self.transfer._cancelled.done():
                 return
             job_rows, job_picks = rows[start : start + step], picks[start : start + step]
-            job = placement.job(job_picks, self._keys[wanted.blocks[job_rows]], wanted.slots[job_rows])
+            keys = self._keys.take(wanted.blocks.take(job_rows), axis=0)
+            job = placement.job(job_picks, keys, wanted.slots.take(job_rows))
             expected = placement.checksums(job_picks)
             self._copies.append(_Copy(wanted, job_rows, job, expected, self._copier.load(job, self._after)))
 

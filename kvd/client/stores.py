@@ -1,19 +1,22 @@
 """Storing: reserve, copy, commit, with the next reservation made while a copy runs."""
 
+import functools
+import itertools
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from kvd import protocol
 from kvd.client.attachment import Attachment, Session
 from kvd.client.copying.job import Copier, Placement, Running, objects_per_job
-from kvd.client.groups import Layout
+from kvd.client.groups import Layout, all_below
+from kvd.client.room import PreparedRoom, first_batch_objects
 
-_FIRST_BATCH_BYTES = 128 << 20
 _log = logging.getLogger("kvd.client")
 
 
@@ -40,16 +43,22 @@ class Batch(NamedTuple):
 
 
 def split(layout: Layout, items: Sequence[Item], first: bool) -> list[Batch]:
-    """`first` begins a store. Its batches start small, since no copy runs until the first is reserved."""
-    _, blocks, keys, parents, slots, priorities = zip(*items, strict=True)
+    """`first` begins a store. Its batches start small, since no copy runs until the first has its room."""
+    # `zip` would make so many objects that the garbage collector runs.
+    fields: list[Any] = list(itertools.chain.from_iterable(items))
+    blocks, keys, parents, slots, priorities = (fields[number :: len(Item._fields)] for number in range(1, 6))
     if set(map(len, keys + parents)) != {protocol.KEY_BYTES}:
         raise ValueError(f"an item's key and parent must have {protocol.KEY_BYTES} bytes each")
-    if not 0 <= min(blocks) <= max(blocks) < 2**31 or not set(priorities) <= {0, 1}:
+    try:
+        numbers = np.fromiter(blocks + slots + priorities, np.int64, 3 * len(items)).reshape(3, -1)
+    except (TypeError, OverflowError):
+        raise ValueError("an item's block, slot and priority must be integers of at most 64 bits") from None
+    if not all_below(numbers[0], 2**31) or not all_below(numbers[2], 2):
         raise ValueError("an item's block must be from 0 to 2**31 - 1, and its priority 0 or 1")
-    slot_column, block_column = np.array(slots, np.int64), np.array(blocks, "<i4")
+    slot_column, block_column = numbers[1], numbers[0].astype("<i4")
     layout.check_slots(slot_column)
     most = objects_per_job(layout)
-    step = max(1, min(most, _FIRST_BATCH_BYTES // layout.spec.object_bytes)) if first else most
+    step = first_batch_objects(layout) if first else most
     batches, start = [], 0
     while start < len(items):
         rows = slice(start, start + step)
@@ -64,18 +73,27 @@ class _Store:
         self._session = session
         self._copier = copier
         self._after = after
-        self._copies: deque[tuple[Layout, int, Running]] = deque()
+        self._copies: deque[tuple[Running, Callable[[bytes], protocol.Message]]] = deque()
         self._commits: list[Future[protocol.Reply | None]] = []
 
-    def run(self, batches: list[Batch]) -> None:
+    def run(self, batches: list[Batch], room: tuple[int, Placement] | None) -> None:
+        """`room` is for the first batch."""
         connection = self._session.connection
+        if room:
+            (first, *batches), (request, placement) = batches, room
+            fill = functools.partial(protocol.Fill, request, *msgspec.structs.astuple(first.request))
+            self._start_copy(first, request, placement, fill)
         # Asked for two copies ahead, so that even a slow eviction leaves no gap on the bus.
         asked = deque(connection.ask(batch.request) for batch in batches[:2])
         try:
             for batch in batches:
-                request, answer = asked.popleft() if asked else connection.ask(batch.request)
+                if not asked:
+                    asked.append(connection.ask(batch.request))
                 self._commit_copies(leave=1)
-                self._start_copy(batch, request, answer.result())
+                request, answer = asked.popleft()
+                if isinstance(reply := answer.result(), protocol.Reserved) and reply.objects.indices:
+                    commit = functools.partial(protocol.Commit, request, batch.layout.group.first_part)
+                    self._start_copy(batch, request, reply.objects, commit)
         finally:
             for request, _ in asked:
                 connection.release(request)
@@ -85,24 +103,27 @@ class _Store:
         replies = [commit.result() for commit in self._commits]
         return sum(reply.visible for reply in replies if isinstance(reply, protocol.Committed))
 
-    def _start_copy(self, batch: Batch, request: int, reply: protocol.Reply | None) -> None:
-        if not isinstance(reply, protocol.Reserved) or not reply.objects.indices:
-            return
+    def _start_copy(
+        self,
+        batch: Batch,
+        request: int,
+        place: Placement | protocol.Objects,
+        commit: Callable[[bytes], protocol.Message],
+    ) -> None:
         try:
-            placement = Placement(reply.objects, batch.layout, self._session.pool, len(batch.slots))
-            keys = np.frombuffer(batch.request.keys, np.uint64).reshape(-1, 2)
-            rows = placement.indices
-            job = placement.job(np.arange(len(rows)), keys[rows], batch.slots[rows])
-            self._copies.append((batch.layout, request, self._copier.store(job, self._after)))
+            if isinstance(place, protocol.Objects):
+                place = Placement(place, batch.layout, self._session.pool, len(batch.slots))
+            keys, rows = np.frombuffer(batch.request.keys, np.uint64).reshape(-1, 2), place.indices
+            job = place.job(np.arange(len(rows)), keys.take(rows, axis=0), batch.slots.take(rows))
+            self._copies.append((self._copier.store(job, self._after), commit))
         except Exception:
             self._session.connection.release(request)
             raise
 
     def _commit_copies(self, leave: int = 0) -> None:
         while len(self._copies) > leave:
-            layout, request, running = self._copies.popleft()
-            commit = protocol.Commit(request, layout.group.first_part, running().tobytes())
-            self._commits.append(self._session.connection.ask(commit)[1])
+            running, commit = self._copies.popleft()
+            self._commits.append(self._session.connection.ask(commit(running().tobytes()))[1])
 
 
 class Storer:
@@ -111,10 +132,14 @@ class Storer:
     def __init__(self, attachment: Attachment, copier: Copier) -> None:
         self._attachment = attachment
         self._copier = copier
+        self._room = PreparedRoom()
         self._thread = ThreadPoolExecutor(1, "kvd-store", copier.enter_thread)
 
     def store(self, batches: list[Batch], after: int | None) -> Future[int]:
-        return self._thread.submit(self._store, batches, after)
+        stored = self._thread.submit(self._store, batches, after)
+        if batches:
+            self._thread.submit(self._prepare, batches[0])
+        return stored
 
     def supersede(self, layout: Layout, keys: bytes) -> None:
         """Goes behind the stores asked for so far, which may be of these very keys."""
@@ -125,14 +150,18 @@ class Storer:
 
     def _store(self, batches: list[Batch], after: int | None) -> int:
         with self._attachment.copying() as session:
-            if session is None:
+            if session is None or not batches:
                 return 0
             store = _Store(session, self._copier, after)
             try:
-                store.run(batches)
+                store.run(batches, self._room.take(session, batches[0].layout, len(batches[0].slots)))
             except Exception as error:  # A store that is dropped costs only a later miss.
                 _log.error("a store to kvd failed: %r", error)
             return store.visible()
+
+    def _prepare(self, first: Batch) -> None:
+        if session := self._attachment.session:
+            self._room.ask(session, first.layout, len(first.slots))
 
     def _supersede(self, request: protocol.Supersede) -> None:
         if session := self._attachment.session:

@@ -1,5 +1,9 @@
 """The objects of one tier, as columns with one row each. Rows are int64 arrays, keys uint64 [n, 2]."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import numba
 import numpy as np
 
 from kvd.core.columns import RowNumbers, grown
@@ -12,6 +16,29 @@ _COLUMNS = (
     *("key", "parent", "generation", "group", "block", "priority"),
     *("state", "holds", "used_at", "cohort", "superseded", "arena"),
 )
+
+
+@numba.njit("void(int64[::1], uint16[::1], uint8[::1], int64[:], int64)", cache=True)
+def _set_in_use(group_rows: Any, group: Any, state: Any, rows: Any, in_use: int) -> None:
+    for row in rows:
+        state[row] = HIDDEN if in_use else FREE
+        group_rows[group[row]] += 1 if in_use else -1
+
+
+@numba.njit("void(uint16[::1], int64[::1], int64)", cache=True)
+def _keep_group(group_of_row: Any, rows: Any, group: int) -> None:
+    for index, row in enumerate(rows):
+        if row >= 0 and group_of_row[row] != group:
+            rows[index] = -1
+
+
+@numba.njit("int64(boolean[::1], uint16[::1], int64[:], boolean[::1])", cache=True)
+def _mark_resume_points(group_resumes: Any, group: Any, rows: Any, resumes: Any) -> int:
+    count = 0
+    for index, row in enumerate(rows):
+        resumes[index] = group_resumes[group[row]]
+        count += resumes[index]
+    return count
 
 
 def as_keys(data: bytes | bytearray) -> np.ndarray:
@@ -94,8 +121,7 @@ class Catalog:
     def find_in(self, group: int, keys: np.ndarray) -> np.ndarray:
         """`find`, for one group. A client could choose a key that names an object of another size."""
         rows = self.find(keys, self.groups[group].resumes)
-        if len(self):
-            rows[self.group.take(rows) != group] = -1
+        _keep_group(self.group, rows, group)
         return rows
 
     def add(self, count: int, **values: np.ndarray | int) -> np.ndarray:
@@ -111,13 +137,12 @@ class Catalog:
                 setattr(self, name, grown(getattr(self, name), self.numbers.end))
         for name in _COLUMNS:
             getattr(self, name)[rows] = values.get(name, 0)
-        self.state[rows] = HIDDEN
-        self.group_rows += np.bincount(self.group[rows], minlength=len(self.groups))
+        _set_in_use(self.group_rows, self.group, self.state, rows, True)
 
     def publish(self, rows: np.ndarray) -> np.ndarray:
         """Make hidden rows visible. Returns which became so: the first under a key wins."""
-        resumes, won = self.group_resumes[self.group[rows]], np.empty(len(rows), bool)
-        for index, members in zip(self._indexes, (~resumes, resumes), strict=True):
+        won = np.empty(len(rows), bool)
+        for index, members in self._by_index(rows):
             won[members] = index.insert(self.key, rows[members])
         self.state[rows[won]] = VISIBLE
         return won
@@ -125,13 +150,20 @@ class Catalog:
     def hide(self, rows: np.ndarray) -> None:
         """Free the keys of distinct rows for others."""
         visible = rows[self.state[rows] == VISIBLE]
-        resumes = self.group_resumes[self.group[visible]]
-        for index, members in zip(self._indexes, (~resumes, resumes), strict=True):
+        for index, members in self._by_index(visible):
             index.remove(self.key, visible[members])
         self.state[rows] = HIDDEN
 
     def remove(self, rows: np.ndarray) -> None:
-        self.hide(rows)
-        self.state[rows] = FREE
-        self.group_rows -= np.bincount(self.group[rows], minlength=len(self.groups))
+        """The rows must be distinct and hidden."""
+        _set_in_use(self.group_rows, self.group, self.state, rows, False)
         self.numbers.give_back(rows)
+
+    def _by_index(self, rows: np.ndarray) -> Iterator[tuple[KeyIndex, np.ndarray | slice]]:
+        """Each index, and which of the rows belong in it."""
+        resumes = np.empty(len(rows), bool)
+        count = _mark_resume_points(self.group_resumes, self.group, rows, resumes)
+        if count in (0, len(rows)):
+            yield self._indexes[count > 0], slice(None)
+        else:
+            yield from zip(self._indexes, (~resumes, resumes), strict=True)

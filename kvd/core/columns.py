@@ -30,6 +30,8 @@ class RowNumbers:
     def take(self, count: int) -> np.ndarray:
         reused = min(count, self._free_count)
         self._free_count -= reused
+        if reused == count:
+            return self._free[self._free_count : self._free_count + count].astype(np.int64)
         fresh = np.arange(self.end, self.end + count - reused)
         self.end += len(fresh)
         return np.concatenate([self._free[self._free_count : self._free_count + reused], fresh])

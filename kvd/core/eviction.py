@@ -55,6 +55,25 @@ def _follow_chains(needs: Any, follows: Any, worth: Any, needed_by: Any, order: 
             worth[row] = worth[need]
 
 
+@numba.njit("int64(int64[::1], int64, uint8[::1], int32[::1], int64[::1], int64[::1])", cache=True)
+def _untouched(ranked: Any, ranked_at: int, state: Any, holds: Any, used_at: Any, kept: Any) -> int:
+    count = 0
+    for row in ranked:
+        kept[count] = row
+        count += state[row] == VISIBLE and holds[row] == 0 and used_at[row] <= ranked_at
+    return count
+
+
+@numba.njit("int64(int64[::1], uint16[::1], int64[::1], int64)", cache=True)
+def _rows_for(rows: Any, group: Any, group_pages: Any, pages: int) -> int:
+    """How many of the first rows it takes to reach so many pages; more than there are, if they do not."""
+    for index, row in enumerate(rows):
+        pages -= group_pages[group[row]]
+        if pages <= 0:
+            return index + 1
+    return len(rows) + 1
+
+
 class Eviction:
     """The policy over one catalog. Its clock counts the pages stored and the uses."""
 
@@ -118,7 +137,7 @@ class Eviction:
     def victims(
         self, pages: int, namespace: str | None = None, arena: int | None = None, spare: np.ndarray | None = None
     ) -> np.ndarray:
-        """The next rows to evict, which the caller must hide or remove. None means that nothing can be evicted.
+        """The next rows to evict, which the caller must hide. None means that nothing can be evicted.
 
         They take at most one object more than `pages`, and may take less: call again until there is room. Among
         near equals, those in `arena` go first. Rows where the column `spare` is not zero are passed over.
@@ -129,7 +148,7 @@ class Eviction:
         self._ranked[namespace] = ranked, ranked_at
         if arena is not None and (local := self._catalog.arena[ranked] == arena).any():
             ranked = ranked[local]
-        return ranked[: np.searchsorted(np.cumsum(self._catalog.pages(ranked)), pages) + 1]
+        return ranked[: _rows_for(ranked, self._catalog.group, self._catalog.group_pages, pages)]
 
     def prepare(self, pages: int) -> None:
         """Rank now if evicting so many pages would have to, so that `victims` need not."""
@@ -142,7 +161,9 @@ class Eviction:
 
     def _still_ranked(self, namespace: str | None, spare: np.ndarray | None) -> tuple[np.ndarray, int]:
         ranked, ranked_at = self._ranked.get(namespace, (NO_ROWS, 0))
-        return ranked[self._evictable(ranked, spare) & (self._catalog.used_at[ranked] <= ranked_at)], ranked_at
+        catalog, kept = self._catalog, np.empty(len(ranked), np.int64)
+        kept = kept[: _untouched(ranked, ranked_at, catalog.state, catalog.holds, catalog.used_at, kept)]
+        return kept[self._evictable(kept, spare)] if self.pinned or spare is not None else kept, ranked_at
 
     def _evictable(self, rows: np.ndarray, spare: np.ndarray | None) -> np.ndarray:
         catalog = self._catalog

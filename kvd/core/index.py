@@ -48,9 +48,9 @@ def _find(slots: Any, stored: Any, present: Any, keys: Any, rows: Any) -> None:
             slot = slots[position & mask]
 
 
-@numba.njit("void(int64[::1], uint64[:, ::1], int64[:], boolean[::1])", cache=True)
-def _insert(slots: Any, stored: Any, rows: Any, inserted: Any) -> None:
-    mask = len(slots) - 1
+@numba.njit("int64(int64[::1], uint64[:, ::1], boolean[::1], int64[:], boolean[::1])", cache=True)
+def _insert(slots: Any, stored: Any, present: Any, rows: Any, inserted: Any) -> int:
+    mask, count = len(slots) - 1, 0
     for index in range(len(rows)):
         row = rows[index]
         position = hashed = _hash(stored, row)
@@ -61,15 +61,18 @@ def _insert(slots: Any, stored: Any, rows: Any, inserted: Any) -> None:
                 break
             position += 1
             slot = slots[position & mask]
-        inserted[index] = slot == 0
+        inserted[index] = present[row] = slot == 0
         if slot == 0:
             slots[position & mask] = hashed << 32 | row + 1
+            count += 1
+    return count
 
 
-@numba.njit("void(int64[::1], uint64[:, ::1], int64[:])", cache=True)
-def _remove(slots: Any, stored: Any, rows: Any) -> None:
+@numba.njit("void(int64[::1], uint64[:, ::1], boolean[::1], int64[:])", cache=True)
+def _remove(slots: Any, stored: Any, present: Any, rows: Any) -> None:
     mask = len(slots) - 1
     for row in rows:
+        present[row] = False
         hole = _hash(stored, row) & mask
         while slots[hole] and slots[hole] & _ROW_MASK != row + 1:
             hole = (hole + 1) & mask
@@ -100,19 +103,17 @@ class KeyIndex:
 
     def insert(self, stored: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Returns which rows went in: one whose key is there already does not."""
+        if len(self._present) < len(stored):
+            self._present = grown(self._present, len(stored))[: len(stored)]
         if self.count + len(rows) > _MAX_LOAD * len(self._slots):
             present = (self._slots[self._slots != 0] & _ROW_MASK) - 1
             self._slots = np.zeros(1 << int((self.count + len(rows)) / _MAX_LOAD).bit_length(), np.int64)
-            _insert(self._slots, stored, present, np.empty(len(present), bool))
+            _insert(self._slots, stored, self._present, present, np.empty(len(present), bool))
         inserted = np.empty(len(rows), bool)
-        _insert(self._slots, stored, rows, inserted)
-        self._present = grown(self._present, len(stored))[: len(stored)]
-        self._present[rows] = inserted
-        self.count += int(np.count_nonzero(inserted))
+        self.count += _insert(self._slots, stored, self._present, rows, inserted)
         return inserted
 
     def remove(self, stored: np.ndarray, rows: np.ndarray) -> None:
         """The rows must be in the index."""
-        _remove(self._slots, stored, rows)
-        self._present[rows] = False
+        _remove(self._slots, stored, self._present, rows)
         self.count -= len(rows)

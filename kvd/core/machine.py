@@ -17,6 +17,7 @@ from kvd.core.eviction import Eviction
 from kvd.core.ram.namespaces import Namespaces
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.lookup import Survey
+from kvd.core.requests.preparations import Preparations
 from kvd.core.requests.promotion import Promotions
 from kvd.core.requests.reservations import Batch, Reservations
 from kvd.core.requests.sessions import Call, Lease, Session, SessionGroup, block_keys, column, describe_groups, refusal
@@ -29,8 +30,9 @@ MAX_CLIENTS = 1024
 _DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not waited for
 _CHORES_S = 0.1
 _RECORD_DELAY_S = 0.002
+_RANKING_DELAY_S = 0.002  # the thread that sends a store's last reply may be waiting for this one's core
 _WINDOW_BYTES = 128 << 20
-_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
+_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Fill, protocol.Invalid, protocol.Ping)
 
 
 class Machine:
@@ -58,11 +60,12 @@ class Machine:
         self.set_aside: dict[int, np.ndarray] = {}
         self._survivors: dict[int, int] = {}
         self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
+        self._preparations = Preparations(store, random)
         self._promotions = Promotions(store, self.levels, memory, self.tickets)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._unrecorded: list[Survey] = []
         self._lease_timeout_s = lease_timeout_s
-        self._chores_s = self._record_s = 0.0
+        self._chores_s = self._record_s = self._ranking_s = 0.0
         for tier, namespace in itertools.product(tiers, sorted(store.eviction.pinned)):
             tier.pin(namespace, True)
 
@@ -88,13 +91,15 @@ class Machine:
             self._free_set_aside()
 
     def _end_all(self, session: Session) -> None:
-        self._end(session, [*session.leases, *session.reservations, *session.unanswered])
+        prepared = [session.preparation.request] if session.preparation else []
+        self._end(session, [*session.leases, *session.reservations, *prepared, *session.unanswered])
 
     def _end(self, session: Session, requests: Sequence[int]) -> None:
         for request in requests:
             if lease := session.leases.pop(request, None):
                 self.store.release(lease.rows)
             self.reservations.end(session, request, self.now_s)
+            self._preparations.end(session, request)
             session.unanswered.discard(request)
             session.replies.pop(request, None)
 
@@ -141,7 +146,8 @@ class Machine:
         arena = next((index for index, segment in enumerate(self.segments) if segment.node == hello.node), None)
         session = self.sessions[call.client] = Session(call.client, hello, groups, arena, self.now_s, call.request)
         window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
-        self._reply(call, session, protocol.Welcome(self.segments, window_bytes))
+        welcome = protocol.Welcome(self.segments, window_bytes, self.store.headroom_pages * PAGE_BYTES)
+        self._reply(call, session, welcome)
 
     def _serve(self, call: Call, session: Session, request: protocol.EngineRequest) -> None:
         if not isinstance(request, _NEVER_REFUSED):
@@ -164,11 +170,15 @@ class Machine:
                 session.unanswered.add(call.request)
                 return self._place_reservations()
             case protocol.Commit():
-                rows = self.reservations.commit(session, request, self.now_s)
+                reply = self._stored(self.reservations.commit(session, request, self.now_s))
                 session.replies.pop(request.reservation, None)
-                for level in self.levels:
-                    level.add(rows)
-                reply = protocol.Committed(len(rows))
+            case protocol.Prepare():
+                self.record_lookups()
+                self.store.prepare_eviction(self._unsaved())
+                reply = self._preparations.prepare(session, call.request, request)
+            case protocol.Fill():
+                reply = self._stored(self._preparations.fill(session, request))
+                session.replies.pop(request.preparation, None)
             case protocol.Release():
                 self._end(session, request.requests)
                 self._record_s = 0.0  # this client no longer waits for its lookup
@@ -180,6 +190,17 @@ class Machine:
                 for holder in self._holders:
                     holder.supersede(keys)
         self._reply(call, session, reply)
+
+    def _stored(self, rows: np.ndarray) -> protocol.Committed:
+        """A client has made these objects of one group visible."""
+        self._ranking_s = self.now_s + _RANKING_DELAY_S
+        if len(rows):
+            catalog = self.store.catalog
+            self.counters["stored_objects"] += len(rows)
+            self.counters["stored_bytes"] += len(rows) * catalog.groups[catalog.group[rows[0]]].object_bytes
+        for level in self.levels:
+            level.add(rows)
+        return protocol.Committed(len(rows))
 
     def _search(self, call: Call, session: Session, survey: Survey, level: int) -> None:
         """Ask the tiers from `level` on, then answer."""
@@ -243,7 +264,9 @@ class Machine:
     @property
     def idle_s(self) -> float:
         """How long `advance` can wait if nothing happens."""
-        return 0 if any(level.ready for level in self.levels) else _RECORD_DELAY_S if self._unrecorded else _CHORES_S
+        if any(level.ready for level in self.levels):
+            return 0
+        return _RECORD_DELAY_S if self._unrecorded else _RANKING_DELAY_S if self.now_s < self._ranking_s else _CHORES_S
 
     def advance(self, now_s: float) -> None:
         """Do what no reply had to wait for, and what has become possible or due."""
@@ -258,7 +281,8 @@ class Machine:
             level.pump(now_s)
         if self._poll_tiers():
             self._answer_fetches()
-        if not (len(self.reservations) or self._reserving or self._unrecorded) and self._promotions.idle:
+        busy = len(self.reservations) or self._reserving or self._unrecorded or not self._promotions.idle
+        if not busy and now_s >= self._ranking_s:
             self.store.prepare_eviction(self._unsaved())
         if now_s - self._chores_s >= _CHORES_S:
             self._chores_s = now_s

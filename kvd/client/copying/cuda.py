@@ -36,14 +36,16 @@ def _check(result: int) -> None:
 
 
 class _Table:
-    """A job's parts, as the kernel reads and completes them, and the event that ends the job."""
+    """A job's parts, as the kernel reads and completes them, and the events that end the job."""
 
     def __init__(self) -> None:
         self.host = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(_TABLE_BYTES), 0)
         self.rows = np.frombuffer(self.host, np.uint64, _TABLE_BYTES // 8).reshape(-1, enqueue.PART_FIELDS)
         self.device = cupy.cuda.Memory(_TABLE_BYTES)
-        # The thread sleeps on this without the GIL. A stream callback would need the GIL, and can deadlock on it.
-        self.finished = cupy.cuda.Event(block=True, disable_timing=True)
+        # The thread waits for these without the GIL. A stream callback would need the GIL, and can deadlock on it.
+        # It sleeps until the last chunk and spins for that one, since waking takes up to a third of a chunk's time.
+        self.nearly = cupy.cuda.Event(block=True, disable_timing=True)
+        self.finished = cupy.cuda.Event(disable_timing=True)
 
 
 class _Direction:
@@ -122,9 +124,7 @@ class CudaCopier:
     def _start(self, direction: _Direction, job: Job, after: int | None) -> Running:
         layout = job.layout
         table = self._tables.get()
-        parts = table.rows[: job.seeds.size].reshape(*job.seeds.shape, enqueue.PART_FIELDS)
-        parts[:, :, 0] = job.slots[:, None]
-        parts[:, :, 1:] = job.seeds[:, :, None]
+        enqueue.fill_table(job.slots, job.seeds, table.rows)
         runs = self._runs[layout.index].data.ptr
         fields = (table.device.ptr, runs, len(layout.runs), layout.part_bytes, layout.local_parts, direction.is_load)
         chunk = np.array((0, 0, 0, *fields), np.int64)
@@ -132,9 +132,10 @@ class CudaCopier:
             self._kernel.ptr,
             direction.kernel_stream,
             after or 0,
+            table.nearly.ptr,
             table.finished.ptr,
             table.host.ptr,
-            parts.nbytes,
+            job.seeds.size * enqueue.PART_FIELDS * 8,
         )
         try:
             with direction.lock:
@@ -156,8 +157,10 @@ class CudaCopier:
 
         def finish() -> np.ndarray:
             try:
+                table.nearly.synchronize()
+                sums = table.rows[: job.seeds.size, 2]
                 table.finished.synchronize()
-                return parts[:, :, 2].copy()
+                return sums.copy().reshape(job.seeds.shape)
             finally:
                 self._tables.put(table)
 

@@ -75,19 +75,28 @@ def scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.zeros((3, _MAX_BATCH), np.int64), attributes, np.zeros(1, np.int64)
 
 
+@numba.njit("void(int64[::1], uint64[:, ::1], uint64[:, ::1])", cache=True)
+def fill_table(slots: Any, seeds: Any, table: Any) -> None:
+    for row, slot in enumerate(slots):
+        for part, seed in enumerate(seeds[row]):
+            number = row * seeds.shape[1] + part
+            table[number, 0], table[number, 1], table[number, 2] = slot, seed, seed
+
+
 @numba.njit(
-    "int64(int64[::1], UniTuple(int64, 6), int64[:, ::1], int64, int64[::1], int64[:, ::1], boolean,"
+    "int64(int64[::1], UniTuple(int64, 7), int64[:, ::1], int64, int64[::1], int64[:, ::1], boolean,"
     " Tuple((int64[:, ::1], int32[::1], int64[::1])))",
     nogil=True,
     cache=True,
 )
 def enqueue(driver: Any, handles: Any, ring: Any, turn: int, chunk: Any, spans: Any, pinned: bool, work: Any) -> int:
     """Returns the turn of the ring's next buffer. When the event `finished` passes, the table holds the checksums.
+    `nearly` passes about one chunk before that.
 
     `ring` has a row for each staging buffer, with the columns `_ADDRESS` to `_FOLLOWS`.
     `chunk` is the kernel's argument, `Chunk` in copy.cu, whose first three fields are set here.
     """
-    kernel, kernel_stream, after, finished, host_table, table_bytes = handles
+    kernel, kernel_stream, after, nearly, finished, host_table, table_bytes = handles
     copies, attributes, parameters = work
     parameters[0] = chunk.ctypes.data
     device_table, is_load = chunk[3], chunk[8] != 0
@@ -104,7 +113,12 @@ def enqueue(driver: Any, handles: Any, ring: Any, turn: int, chunk: Any, spans: 
         filler, drainer = (dma_stream, kernel_stream) if is_load else (kernel_stream, dma_stream)
         _check(_call(driver[_WAIT], (dma_stream, ring[turn, _FOLLOWS], 0)))
         for stream, wait_for, then_record in ((filler, _DRAINED, _FILLED), (drainer, _FILLED, _DRAINED)):
+            ends = wait_for == _FILLED and start + size == total_bytes
+            if ends and is_load:
+                _check(_call(driver[_RECORD], (nearly, stream)))
             _check(_call(driver[_WAIT], (stream, ring[turn, wait_for], 0)))
+            if ends and not is_load:
+                _check(_call(driver[_RECORD], (nearly, stream)))
             if stream == kernel_stream:
                 chunk[0], chunk[1], chunk[2] = staging, start, size
                 shape = (-(-size // _BLOCK_BYTES), 1, 1, _BLOCK_THREADS, 1, 1, 0)

@@ -80,12 +80,14 @@ def _first_bad_object(
     return -1
 
 
-@numba.njit("int64(int64[::1], int64[:, ::1], int64[:, ::1], int64, int64, int64[:, ::1])", cache=True)
-def _fill_spans(starts: Any, extents: Any, segments: Any, first_byte: int, end_byte: int, spans: Any) -> int:
-    """The same range of bytes of each object, with neighbours merged. Returns the number of spans."""
+@numba.njit("int64(int64[::1], int64[::1], int64[:, ::1], int64[:, ::1], int64, int64, int64[:, ::1])", cache=True)
+def _fill_spans(
+    picks: Any, starts: Any, extents: Any, segments: Any, first_byte: int, end_byte: int, spans: Any
+) -> int:
+    """The same range of bytes of each picked object, with neighbours merged. Returns the number of spans."""
     count = 0
-    for row in starts:
-        position = 0
+    for pick in picks:
+        row, position = starts[pick], 0
         while position < end_byte:
             low, high = max(first_byte, position), min(end_byte, position + extents[row, 2])
             address = segments[extents[row, 0], 0] + extents[row, 1] + low - position
@@ -101,11 +103,23 @@ def _fill_spans(starts: Any, extents: Any, segments: Any, first_byte: int, end_b
     return count
 
 
-@numba.njit("void(uint64[:, ::1], uint64[::1], int64, int64, uint64[:, ::1])", cache=True)
-def _fill_seeds(keys: Any, generations: Any, first_part: int, part_bytes: int, seeds: Any) -> None:
+@numba.njit("void(uint64[:, ::1], uint64[::1], uint64[::1], int64, int64, uint64[:, ::1])", cache=True)
+def _fill_seeds(keys: Any, tag: Any, generations: Any, first_part: int, part_bytes: int, seeds: Any) -> None:
     for row in range(seeds.shape[0]):
+        low, high = keys[row, 0] ^ tag[0], keys[row, 1] ^ tag[1]
         for part in range(seeds.shape[1]):
-            seeds[row, part] = part_seed(keys[row, 0], keys[row, 1], generations[row], first_part + part, part_bytes)
+            seeds[row, part] = part_seed(low, high, generations[row], first_part + part, part_bytes)
+
+
+@numba.njit("int64(int64[::1], int64[::1], int64[::1], int64[:, ::1])", cache=True)
+def _pair(ascending: Any, indices: Any, labels: Any, pairs: Any) -> int:
+    count = 0
+    for number, index in enumerate(indices):
+        row = np.searchsorted(ascending, index)
+        if row < len(ascending) and ascending[row] == index:
+            pairs[0, count], pairs[1, count] = labels[number], row
+            count += 1
+    return count
 
 
 class Placement:
@@ -133,11 +147,11 @@ class Placement:
                 f"in segments of {pool.segments[:, 1].tolist()} bytes"
             )
 
-    def find(self, indices: np.ndarray) -> np.ndarray:
-        """The rows of this placement that have these indices, and -1 for those that none has."""
-        rows = np.full(max(indices.max(), self.indices.max(initial=0)) + 1, -1)
-        rows[self.indices] = np.arange(len(self.indices))
-        return rows[indices]
+    def find(self, indices: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the indices that is here: its label, and its row of this placement."""
+        pairs = np.empty((2, len(indices)), np.int64)
+        count = _pair(self.indices, indices, labels, pairs)
+        return pairs[0, :count], pairs[1, :count]
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
         first = self._layout.group.first_part
@@ -147,13 +161,13 @@ class Placement:
     def job(self, rows: np.ndarray, keys: np.ndarray, slots: np.ndarray) -> Job:
         layout = self._layout
         first_byte = layout.group.first_part * layout.part_bytes
-        spans = np.empty((self._counts[rows].sum(), 2), np.int64)
+        spans = np.empty((self._counts.take(rows).sum(), 2), np.int64)
         count = _fill_spans(
-            self._starts[rows], self._extents, self._pool.segments, first_byte, first_byte + layout.local_bytes, spans
+            rows, self._starts, self._extents, self._pool.segments, first_byte, first_byte + layout.local_bytes, spans
         )
-        generations = self._generations[rows]
+        generations = self._generations.take(rows)
         seeds = np.empty((len(rows), layout.local_parts), np.uint64)
-        _fill_seeds(keys ^ layout.tag, generations, layout.group.first_part, layout.part_bytes, seeds)
+        _fill_seeds(keys, layout.tag, generations, layout.group.first_part, layout.part_bytes, seeds)
         return Job(layout, keys, generations, slots, seeds, spans[:count], self._pool.pinned.is_set())
 
 

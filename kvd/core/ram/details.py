@@ -8,7 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from kvd.core.columns import RowNumbers, grown
+from kvd.core.columns import NO_ROWS, RowNumbers, grown
 from shm.headers import PAGE_BYTES
 from shm.table import CELL_WORDS
 
@@ -16,32 +16,57 @@ SEGMENT_SHIFT = 34
 _LENGTH_BITS = 20
 
 
-@numba.njit("void(uint64[:, ::1], int64[::1], int32[::1], int64[::1])", cache=True)
-def _chains(cells: Any, firsts: Any, counts: Any, numbers: Any) -> None:
+@numba.njit("int64(uint64[:, ::1], int64[::1], int32[::1], int64[::1], int64[::1])", cache=True)
+def _chains(cells: Any, firsts: Any, counts: Any, rows: Any, numbers: Any) -> int:
+    """Returns how many cells the rows have. If `numbers` is not empty, it gets them."""
     done = 0
-    for index in range(len(firsts)):
-        cell = firsts[index]
-        for _ in range(0, counts[index], CELL_WORDS):
-            numbers[done] = cell
-            cell = np.int64(cells[cell, CELL_WORDS])
+    for row in rows:
+        cell = firsts[row]
+        for _ in range(0, counts[row], CELL_WORDS):
+            if len(numbers):
+                numbers[done] = cell
+                cell = np.int64(cells[cell, CELL_WORDS])
             done += 1
+    return done
 
 
-@numba.njit("void(uint64[:, ::1], int64[::1], int32[::1], int64[::1], uint64[:, ::1], int64[:, ::1])", cache=True)
-def _write(cells: Any, firsts: Any, counts: Any, rows: Any, checksums: Any, extents: Any) -> None:
-    """With no extents, those stay as they are."""
-    parts, done = checksums.shape[1], 0
-    for index in range(len(rows)):
-        cell, word = firsts[rows[index]], 0
-        for position in range(counts[rows[index]] if len(extents) else parts):
-            if word == CELL_WORDS:
-                cell, word = np.int64(cells[cell, CELL_WORDS]), 0
-            if position < parts:
-                cells[cell, word] = checksums[index, position]
-            else:
-                cells[cell, word] = extents[done, 0] << _LENGTH_BITS | extents[done, 1]
-                done += 1
-            word += 1
+@numba.njit("int64(int64, int64[::1])", cache=True)
+def cells_needed(parts: int, extent_counts: Any) -> int:
+    total = 0
+    for count in extent_counts:
+        total += (parts + count + CELL_WORDS - 1) // CELL_WORDS
+    return total
+
+
+@numba.njit(
+    "void(uint64[:, ::1], int64[::1], int32[::1], int64[::1], int64[::1], int64, int64[::1], int64[:, ::1])", cache=True
+)
+def _lay_out(
+    cells: Any, firsts: Any, counts: Any, rows: Any, numbers: Any, parts: int, extent_counts: Any, extents: Any
+) -> None:
+    """Links the free cells in `numbers`, and fills them with checksums of 0 and the extents."""
+    cell = used = done = 0
+    for index, row in enumerate(rows):
+        firsts[row], counts[row] = numbers[used], parts + extent_counts[index]
+        for position in range(counts[row]):
+            if position % CELL_WORDS == 0:
+                if position:
+                    cells[cell, CELL_WORDS] = numbers[used]
+                cell, used = numbers[used], used + 1
+            cells[cell, position % CELL_WORDS] = (
+                0 if position < parts else extents[done, 0] << _LENGTH_BITS | extents[done, 1]
+            )
+            done += position >= parts
+
+
+@numba.njit("void(uint64[:, ::1], int64[::1], int64[::1], uint64[:, ::1])", cache=True)
+def _set_checksums(cells: Any, firsts: Any, rows: Any, checksums: Any) -> None:
+    for index, row in enumerate(rows):
+        cell = firsts[row]
+        for part in range(checksums.shape[1]):
+            if part and part % CELL_WORDS == 0:
+                cell = np.int64(cells[cell, CELL_WORDS])
+            cells[cell, part % CELL_WORDS] = checksums[index, part]
 
 
 @numba.njit("int64(int32[::1], int64[::1], int64, int32[::1])", cache=True)
@@ -91,21 +116,21 @@ class Details:
         self.first_cell = np.zeros(0, np.int64)
         self.word_count = np.zeros(0, np.int32)
 
+    def grow(self, end_row: int) -> None:
+        self.first_cell, self.word_count = grown(self.first_cell, end_row), grown(self.word_count, end_row)
+
     def add(self, rows: np.ndarray, parts: int, extent_counts: np.ndarray, extents: np.ndarray) -> None:
-        lengths = cells_for(parts + extent_counts)
-        numbers = self.numbers.take(int(lengths.sum()))
+        """`grow` must have made room for the rows."""
+        numbers = self.numbers.take(cells_needed(parts, extent_counts))
         self.cells = grown(self.cells, self.numbers.end)
-        self.cells[numbers[:-1], CELL_WORDS] = numbers[1:]
-        self.locate(rows, numbers[np.cumsum(lengths) - lengths], parts + extent_counts)
-        _write(self.cells, self.first_cell, self.word_count, rows, np.zeros((len(rows), parts), np.uint64), extents)
+        _lay_out(self.cells, self.first_cell, self.word_count, rows, numbers, parts, extent_counts, extents)
 
     def locate(self, rows: np.ndarray, first_cells: np.ndarray, word_counts: np.ndarray) -> None:
-        length = int(rows.max(initial=0)) + 1
-        self.first_cell, self.word_count = grown(self.first_cell, length), grown(self.word_count, length)
+        self.grow(int(rows.max(initial=0)) + 1)
         self.first_cell[rows], self.word_count[rows] = first_cells, word_counts
 
     def set_checksums(self, rows: np.ndarray, checksums: np.ndarray) -> None:
-        _write(self.cells, self.first_cell, self.word_count, rows, checksums.copy(), np.empty((0, 2), np.int64))
+        _set_checksums(self.cells, self.first_cell, rows, checksums.copy())
 
     def read(self, rows: np.ndarray, parts: int, padding_bytes: int = -1) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The checksums, how many extents each row has, and the extents.
@@ -120,9 +145,8 @@ class Details:
         return checksums, counts, extents
 
     def cell_numbers(self, rows: np.ndarray) -> np.ndarray:
-        counts = self.word_count[rows]
-        numbers = np.empty(int(cells_for(counts).sum()), np.int64)
-        _chains(self.cells, self.first_cell[rows], counts, numbers)
+        numbers = np.empty(_chains(self.cells, self.first_cell, self.word_count, rows, NO_ROWS), np.int64)
+        _chains(self.cells, self.first_cell, self.word_count, rows, numbers)
         return numbers
 
     def remove(self, rows: np.ndarray) -> None:

@@ -13,24 +13,26 @@ import numpy as np
 from kvd.core.catalog import HIDDEN, VISIBLE, Catalog
 from kvd.core.columns import NO_ROWS
 from kvd.core.eviction import Eviction
-from kvd.core.ram.details import SEGMENT_SHIFT, Details, cells_for
+from kvd.core.ram.details import SEGMENT_SHIFT, Details, cells_needed
 from kvd.core.space import FreeSpace, cut
 from kvd.protocol import Objects
 from shm.headers import PAGE_BYTES, GroupInfo, Header
-from shm.table import COMMITTED, RECORD, RESERVED, HeaderTable
+from shm.table import COMMITTED, RESERVED, Columns, HeaderTable
 
 ALGORITHM = 1  # `shm.checksum.ALGORITHM`; that module is slow to load
 _PIECE_PAGES = 1024  # copies of 4 MiB come close to the speed of the bus
 _SLACK_SHARE = 25  # up to this fraction of the pool is left free, so that small holes can grow together
-_HEADROOM_PAGES = (128 << 20) // PAGE_BYTES  # a store's first batch
-_HEADROOM_POOL_PAGES = 32 * _HEADROOM_PAGES  # smaller pools cannot afford it
 _HINT_ROWS = 1 << 14
 
 
-@numba.njit("void(int32[::1], int64[:], int64)", cache=True)
-def _add(column: Any, rows: Any, amount: int) -> None:
+@numba.njit("boolean(int32[::1], uint8[::1], int64[:], int64)", cache=True)
+def _add_holds(holds: Any, state: Any, rows: Any, amount: int) -> bool:
+    """Returns whether that leaves a hidden row unheld."""
+    orphaned = False
     for row in rows:
-        column[row] += amount
+        holds[row] += amount
+        orphaned |= holds[row] == 0 and state[row] == HIDDEN
+    return orphaned
 
 
 def group_word(group: GroupInfo) -> int:
@@ -39,6 +41,9 @@ def group_word(group: GroupInfo) -> int:
 
 
 class RamStore:
+    HEADROOM_PAGES = (128 << 20) // PAGE_BYTES  # a store's first batch
+    HEADROOM_SHARE = 32  # with all prepared room, it takes at most this fraction of the pool
+
     def __init__(self, table: HeaderTable, segment_pages: Sequence[int]) -> None:
         self.table = table
         self.segment_pages = list(segment_pages)
@@ -49,6 +54,7 @@ class RamStore:
         self.details = Details()
         self.eviction = Eviction(self.catalog, self.capacity_pages)
         self.quota_bytes: dict[str, int] = {}
+        self.prepared_pages: Counter[str] = Counter()  # by namespace: in rows that have no keys yet
         self.counters: Counter[str] = Counter()
         self._next_hint = 0
         self._requested_pages = 0  # since `prepare_eviction`
@@ -64,6 +70,19 @@ class RamStore:
     def growing(self) -> bool:
         return self.usable_pages != self.segment_pages
 
+    @property
+    def headroom_pages(self) -> int:
+        """The most that is freed, or handed to one client, ahead of a store."""
+        return self.HEADROOM_PAGES if self.capacity_pages >= self.HEADROOM_SHARE * self.HEADROOM_PAGES else 0
+
+    def _affordable_headroom(self) -> int:
+        return min(self.headroom_pages, self.capacity_pages // self.HEADROOM_SHARE - self.prepared_pages.total())
+
+    def can_prepare(self, group: GroupInfo, count: int) -> bool:
+        pages = count * group.pages
+        affordable = pages <= self._affordable_headroom() and group.namespace not in self.quota_bytes
+        return affordable and self._shortfall(pages) <= 0
+
     def extend(self, segment: int, usable_pages: int) -> None:
         start = self.usable_pages[segment]
         if usable_pages > start:
@@ -72,7 +91,8 @@ class RamStore:
 
     def used_pages(self, namespace: str) -> int:
         catalog = self.catalog
-        return int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
+        pages = int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
+        return pages - self.prepared_pages[namespace]
 
     def make_room(self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None) -> int:
         """Evict for `count` new objects, and return how many of them fit. See `Eviction.victims` for `spare`."""
@@ -82,11 +102,21 @@ class RamStore:
             count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
             count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
         pages = count * group.pages
-        self._requested_pages += pages
-        self._last_arena = arena
+        self.count_request(pages, arena)
         while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
             pass
         return min(count, self.free_pages // group.pages)
+
+    def count_request(self, pages: int, arena: int | None) -> None:
+        self._requested_pages += pages
+        self._last_arena = arena
+
+    def renew(self, present: np.ndarray, priorities: np.ndarray) -> None:
+        """Objects were offered for storing. `present` has the row of each that is here already, or -1."""
+        rows = present[present >= 0]
+        if len(rows):
+            self.catalog.priority[rows] |= priorities[present >= 0]
+            self.eviction.renew(rows)
 
     def prepare_eviction(self, spare: np.ndarray | None) -> None:
         """For a quiet moment: if a store like the last would have to evict, rank its victims now.
@@ -101,9 +131,8 @@ class RamStore:
         if self.growing or self._shortfall(pages) <= 0:
             return
         self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
-        while (
-            self.capacity_pages >= _HEADROOM_POOL_PAGES and (short := self._shortfall(min(pages, _HEADROOM_PAGES))) > 0
-        ):
+        headroom_pages = min(pages, self._affordable_headroom())
+        while headroom_pages > 0 and (short := self._shortfall(headroom_pages)) > 0:
             if not self._evict(short, None, self._last_arena, spare, used_by):
                 return
 
@@ -125,16 +154,18 @@ class RamStore:
         rows = self.eviction.victims(pages, namespace, arena if len(self.spaces) > 1 else None, spare)
         if used_by is not None and (self.catalog.used_at[rows] > used_by).any():
             return False
+        free_pages = self.free_pages
+        self.catalog.hide(rows)
+        self._free(rows)
         self.counters["evicted_objects"] += len(rows)
-        self.counters["evicted_bytes"] += int(self.catalog.pages(rows).sum()) * PAGE_BYTES
-        self._drop(rows)
+        self.counters["evicted_bytes"] += (self.free_pages - free_pages) * PAGE_BYTES
         return len(rows) > 0
 
     def allocate(self, group_id: int, count: int, arena: int | None, **columns: np.ndarray | int) -> np.ndarray:
         """Hidden rows, held once, for objects that `make_room` has room for. None if the table cannot grow."""
         group = self.catalog.groups[group_id]
         counts, extents = cut(self._take(count * group.pages, arena), group.pages)
-        cells = self.details.numbers.in_use + int(cells_for(group.parts + counts).sum())
+        cells = self.details.numbers.in_use + cells_needed(group.parts, counts)
         try:
             self.table.ensure(self.catalog.numbers.in_use + count, cells)
         except OSError:
@@ -142,13 +173,16 @@ class RamStore:
             self._release_space(extents)
             self._evict(count * group.pages, None, None, None)  # so that the next try finds free records
             return NO_ROWS
-        arenas = extents[counts.cumsum() - counts, 0] >> SEGMENT_SHIFT
+        arenas = extents[counts.cumsum() - counts, 0] >> SEGMENT_SHIFT if len(self.spaces) > 1 else 0
         rows = self.catalog.add(count, group=group_id, holds=1, arena=arenas, **columns)
+        self.details.grow(self.catalog.numbers.end)
         self.details.add(rows, group.parts, counts, extents)
         return rows
 
     def _take(self, pages: int, arena: int | None) -> np.ndarray:
         least, home = min(pages, _PIECE_PAGES), None if arena is None else self.spaces[arena]
+        if len(self.spaces) == 1:
+            return self.spaces[0].take(pages)
         taken = []
         for space in sorted(self.spaces, key=lambda s: (s.pages_in_holes_of(least) < pages, s is not home, -s.pages)):
             if share := min(pages, space.pages):
@@ -183,14 +217,11 @@ class RamStore:
 
     def _write_records(self, rows: np.ndarray, state: int, team: int) -> None:
         catalog, details = self.catalog, self.details
-        records = np.zeros(len(rows), RECORD)
-        for name in ("key", "parent", "generation", "block", "priority"):
-            records[name] = getattr(catalog, name)[rows]
-        records["group"] = group_word(catalog.groups[catalog.group[rows[0]]])
-        records["state"], records["team"], records["algorithm"] = state, team, ALGORITHM
-        records["first_cell"], records["word_count"] = details.first_cell[rows], details.word_count[rows]
-        cell_numbers = details.cell_numbers(rows)
-        self.table.write(rows, records, cell_numbers, details.cells[cell_numbers])
+        columns = Columns(
+            *(catalog.key, catalog.parent, catalog.generation, catalog.block, catalog.priority),
+            *(details.first_cell, details.word_count, details.cells),
+        )
+        self.table.write(rows, columns, group_word(catalog.groups[catalog.group[rows[0]]]), team, state, ALGORITHM)
 
     def _hints(self, rows: np.ndarray | slice) -> np.ndarray:
         catalog = self.catalog
@@ -205,28 +236,24 @@ class RamStore:
         self.table.save_hints(rows, self._hints(rows))
 
     def hold(self, rows: np.ndarray) -> None:
-        _add(self.catalog.holds, rows, 1)
+        _add_holds(self.catalog.holds, self.catalog.state, rows, 1)
 
     def release(self, rows: np.ndarray) -> None:
-        _add(self.catalog.holds, rows, -1)
-        self._free(rows[self.catalog.state.take(rows) == HIDDEN])
+        catalog = self.catalog
+        if _add_holds(catalog.holds, catalog.state, rows, -1):
+            self._free(np.unique(rows[(catalog.state[rows] == HIDDEN) & (catalog.holds[rows] == 0)]))
 
     def drop(self, rows: np.ndarray) -> None:
         """Forget visible objects. The space of those that are held comes free with their last release."""
         if len(rows):
             self.eviction.rank_anew()
-        self._drop(rows)
-
-    def _drop(self, rows: np.ndarray) -> None:
         rows = np.unique(rows[self.catalog.state[rows] == VISIBLE])
         self.catalog.hide(rows)
         self.table.erase(rows)
-        self._free(rows)
+        self._free(rows[self.catalog.holds[rows] == 0])
 
     def _free(self, rows: np.ndarray) -> None:
-        if not len(rows):
-            return
-        rows = np.unique(rows[self.catalog.holds[rows] == 0])
+        """The rows are distinct, hidden and not held."""
         self.table.erase(rows)
         for group, members in self.by_group(rows):
             self._release_space(self.details.read(members, group.parts)[2])
@@ -235,11 +262,11 @@ class RamStore:
 
     def _release_space(self, extents: np.ndarray) -> None:
         for segment, space in enumerate(self.spaces):
-            space.release(extents[extents[:, 0] >> SEGMENT_SHIFT == segment])
+            space.release(extents[extents[:, 0] >> SEGMENT_SHIFT == segment] if len(self.spaces) > 1 else extents)
 
     def by_group(self, rows: np.ndarray) -> Iterator[tuple[GroupInfo, np.ndarray]]:
         groups = self.catalog.group[rows]
-        for number in np.flatnonzero(np.bincount(groups)).tolist():
+        for number in np.bincount(groups).nonzero()[0].tolist():
             yield self.catalog.groups[number], rows[groups == number]
 
     def describe(self, group: GroupInfo, indices: np.ndarray, rows: np.ndarray, with_checksums: bool = True) -> Objects:

@@ -9,7 +9,7 @@ import numpy as np
 from kvd.core.columns import NO_ROWS, grown
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Session, SessionGroup, block_keys, column, refusal
-from kvd.protocol import KEY_BYTES, Commit, Reserve, Reserved
+from kvd.protocol import KEY_BYTES, Commit, Fill, Reserve, Reserved
 
 STRAGGLER_S = 30.0  # how long a partly committed object waits for its other ranks
 _Scope = tuple[int, int]  # team and group
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     priorities: np.ndarray
 
     @staticmethod
-    def parse(session: Session, request: Reserve) -> "Batch":
+    def parse(session: Session, request: Reserve | Fill) -> "Batch":
         group, keys = session.group(request.group), block_keys(request.keys)
         parents = column(request.parents, np.uint64, keys.size, "parents").reshape(-1, 2)
         blocks = column(request.blocks, np.int32, len(keys), "blocks")
@@ -48,6 +48,10 @@ class Batch(NamedTuple):
         if blocks.min(initial=0) < 0 or priorities.max(initial=0) > 1:
             raise refusal("malformed", "blocks must not be negative, and priorities are 0 or 1")
         return Batch(group, group.object_keys(keys), group.object_keys(parents), blocks, priorities)
+
+
+def draw_generations(random: np.random.Generator, count: int) -> np.ndarray:
+    return random.bit_generator.random_raw(count) >> 1 | 1
 
 
 def _names(keys: np.ndarray) -> list[bytes]:
@@ -85,7 +89,7 @@ class Reservations:
         new = [name for name in wanted if name not in shared]
         if patient and store.growing and store.free_pages < len(new) * group.info.pages:
             return None
-        self._renew(present, batch.priorities)
+        store.renew(present, batch.priorities)
         count = store.make_room(group.info, len(new), session.arena, spare)
         if count < len(new):
             if patient and spare is not None:
@@ -113,12 +117,6 @@ class Reservations:
         store.counters["refused_objects"] += refused
         return Reserved(store.describe(group.info, indices, rows, with_checksums=False), refused)
 
-    def _renew(self, present: np.ndarray, priorities: np.ndarray) -> None:
-        rows = present[present >= 0]
-        if len(rows):
-            self.store.catalog.priority[rows] |= priorities[present >= 0]
-            self.store.eviction.renew(rows)
-
     def _allocate(self, session: Session, batch: Batch, indices: np.ndarray) -> np.ndarray:
         if not len(indices):
             return NO_ROWS
@@ -130,7 +128,7 @@ class Reservations:
             parent=batch.parents[indices],
             block=batch.blocks[indices],
             priority=batch.priorities[indices],
-            generation=self.random.bit_generator.random_raw(len(indices)) >> 1 | 1,
+            generation=draw_generations(self.random, len(indices)),
         )
         if len(rows):
             self.store.record_reservation(rows, session.hello.team)
@@ -155,8 +153,6 @@ class Reservations:
             self._finished[rows] = True
             self._forget(scope, rows)
             rows = self.store.commit(rows, checksums)
-        self.store.counters["stored_objects"] += len(rows)
-        self.store.counters["stored_bytes"] += len(rows) * group.spec.object_bytes
         self.end(session, request.reservation, now_s)
         return rows
 

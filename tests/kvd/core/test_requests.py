@@ -256,6 +256,7 @@ def test_a_full_pool_is_ranked_between_stores_and_loses_nothing_by_it(monkeypatc
     client, eviction = rig.client(), rig.store.eviction
     for number in range(8):
         client.put(chain(number, 8))
+    rig.advance(0.01)
     assert (len(rig.visible()), rig.store.counters["evicted_objects"]) == (64, 0)
 
     monkeypatch.setattr(eviction, "_rank", lambda *_: pytest.fail("a store had to wait for a ranking"))
@@ -273,6 +274,7 @@ def test_a_large_pool_frees_room_for_the_next_store_but_not_from_the_last(pool_o
     for number, blocks in enumerate(stores):
         request, _ = client.reserve(chain(number, blocks))
         assert client.ask(protocol.Commit(request, 0, bytes(8 * blocks))).visible == blocks
+        rig.advance(0.01)
     assert len(rig.visible()) == pool_objects - freed
     assert client.positions(chain(number, blocks))[-1] == blocks
     rig.audit(idle=True)
