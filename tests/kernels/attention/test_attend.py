@@ -120,7 +120,7 @@ def test_split_keys_fit_the_slots_that_scratch_counts():
     from inferd_kernels.attention.gpu.work import prefill_work
 
     shape, card = AttentionShape(32, 2, 256, 1 / 16), tiling.Card()
-    tiles = tiling.prefill_tiling(shape, torch.bfloat16, card)
+    tiles = tiling.prefill_tiling(shape, torch.bfloat16, card, 64)
     wave = tiles.wave(shape, card)
     for length in (1, 64, 500, 2048):
         work = prefill_work(shape, tiles, wave, [blocks.Span(0, 1, 200_000, length)], torch.device("cpu"))

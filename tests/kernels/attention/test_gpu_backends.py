@@ -72,10 +72,10 @@ def test_decode_of_unequal_sequences(shape, query_len):
 
 
 @every_model
-@pytest.mark.parametrize("length", [70, 192])
-def test_a_padded_chunk_after_a_long_hit(shape, length):
-    sequences = Sequences(shape, [16320 + length, 16320 + 192], BF16, "cuda")
-    sequences.check_padded_prefill(sequences.attention("triton"), 16320, length, 192)
+@pytest.mark.parametrize(("length", "tokens"), [(1, 64), (70, 192), (192, 192), (200, 384)])
+def test_a_padded_chunk_after_a_long_hit(shape, length, tokens):
+    sequences = Sequences(shape, [16320 + length, 16320 + tokens], BF16, "cuda")
+    sequences.check_padded_prefill(sequences.attention("triton"), 16320, length, tokens)
 
 
 @pytest.mark.parametrize(

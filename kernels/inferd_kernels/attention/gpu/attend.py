@@ -39,6 +39,7 @@ def _scan(
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
+    GAPS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds blocks of KEYS keys to the running softmax, leaving out `skipped` blocks from `skip_from` on."""
@@ -59,9 +60,11 @@ def _scan(
         k = tl.load(k_ptr + column, there[:, None] & (column < DIM), 0)
         scores = tl.dot(q, from_page(k, q.dtype, NATIVE_FP8).T, input_precision="ieee")
         if MASKED:
-            seen = there[None, :] & (key[None, :] <= position[:, None])
-            if WINDOW > 0:
-                seen &= key[None, :] > position[:, None] - WINDOW
+            age = position[:, None] - key[None, :]
+            seen = age.to(tl.uint32) < WINDOW if WINDOW > 0 else age >= 0
+            # Without gaps, only rows of padding can see a key that is not there.
+            if GAPS:
+                seen &= there[None, :]
             scores = tl.where(seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
         shares = tl.exp2(scores * SCALE - new_top[:, None])
@@ -133,12 +136,12 @@ def _attend_kernel(
         clear_end = tl.maximum(clear_from, tl.minimum(end_key, first_row // GROUP + shift + 1) // KEYS)
         state = _scan(
             state, q, position, head_ptr, table_ptr, value_column, first_key, end_key, clear_from, clear_end, 0, 0,
-            SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, False,
+            SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, False,
         )  # fmt: skip
     total, top, weight = _scan(
         state, q, position, head_ptr, table_ptr, value_column, first_key, end_key,
         first_block, end_block, clear_from, clear_end - clear_from,
-        SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, True,
+        SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, True,
     )  # fmt: skip
 
     weight = tl.where(weight == 0, 1.0, weight)

@@ -62,9 +62,9 @@ class GpuAttention:
         q = pages.new_zeros((1, shape.query_heads, shape.head_dim), dtype=self._dtype)
         # Two pages of the null row, split so that the merge compiles too.
         span = Span(0, 0, min(PAGE_TOKENS, self._limits.max_len - 1), 1)
-        tiles = tiling.prefill_tiling(shape, self._dtype, self._card)
-        work = prefill_work(shape, tiles, 2, [span], q.device, eager=True)
-        TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
+        for tiles in tiling.prefill_tilings(shape, self._dtype, self._card):
+            work = prefill_work(shape, tiles, 2, [span], q.device, eager=True)
+            TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
         if self._cudnn:
             try:
                 self._cudnn.warm_up(pages)
@@ -100,7 +100,7 @@ class GpuAttention:
         shape, table = self._shape, self._table
 
         def runs() -> list[_Run]:
-            tiles = tiling.prefill_tiling(shape, self._dtype, self._card)
+            tiles = tiling.prefill_tiling(shape, self._dtype, self._card, tokens)
             wave = tiles.wave(shape, self._card)
             work = decode_work(shape, self._limits, tiles, wave, table, row, start, tokens, lasts=last)
             return [TritonRun(shape, self._card, table, work).attend]
@@ -124,7 +124,7 @@ class GpuAttention:
         return pairs * self._shape.query_heads >= 128 * self._card.multiprocessors * max(keys)
 
     def _triton(self, spans: list[Span]) -> _Run:
-        tiles = tiling.prefill_tiling(self._shape, self._dtype, self._card)
+        tiles = tiling.prefill_tiling(self._shape, self._dtype, self._card, sum(span.length for span in spans))
         work = prefill_work(self._shape, tiles, tiles.wave(self._shape, self._card), spans, self._table.device)
         return TritonRun(self._shape, self._card, self._table, work).attend
 

@@ -1,5 +1,6 @@
 """The Triton attention's tile sizes, and the memory that follows from them."""
 
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -75,13 +76,21 @@ def decode_tiling(shape: AttentionShape, dtype: torch.dtype, fp8: bool, card: Ca
     return Tiling(rows, keys, dim, 4, 3, 1) if dim > 128 else Tiling(rows, keys, dim, 4, 4 if rows == 16 else 3, 2)
 
 
-def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card) -> Tiling:
+def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card, tokens: int) -> Tiling:
     dim = padded_dim(shape)
     if dtype == torch.float32:
         return _float32_tiling(dim)
     if not card.roomy:
         return Tiling(64 if dim <= 256 else 32, min(64, 8192 // dim), min(dim, 256), 4, 2, 1)
+    # A window has too few keys to split well, so a short step fills the GPU with smaller tiles.
+    small = Tiling(64, 64, 256, 4, 3, 1)
+    if shape.window and dim == 256 and tokens * shape.group <= small.rows * small.wave(shape, card):
+        return small
     return Tiling(64, 64, dim, 4, 3, 2) if dim <= 128 else Tiling(128, 16384 // dim, 256, 8, 2, 1)
+
+
+def prefill_tilings(shape: AttentionShape, dtype: torch.dtype, card: Card) -> set[Tiling]:
+    return {prefill_tiling(shape, dtype, card, tokens) for tokens in (1, sys.maxsize)}
 
 
 def _float32_tiling(dim: int) -> Tiling:
@@ -94,7 +103,7 @@ def triton_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: 
     partials = 0
     for card in (Card(), Card(capability=(8, 6))):
         decodes = [decode_tiling(shape, dtype, fp8, card, limits.max_query) for fp8 in (False, True)]
-        for tiling in (*decodes, prefill_tiling(shape, dtype, card)):
+        for tiling in (*decodes, *prefill_tilings(shape, dtype, card)):
             slots = MAX_WAVES * tiling.wave(shape, card)
             partials = max(partials, slots * shape.kv_heads * tiling.rows * (shape.head_dim + 1) * 4)
     tokens = max(limits.max_tokens, limits.max_seqs * limits.max_query)
