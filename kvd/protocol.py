@@ -36,6 +36,8 @@ Text = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Block = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHAIN_BLOCKS)]
 
+_EMPTY = memoryview(b"")
+
 
 def socket_path(directory: str | os.PathLike[str]) -> Path:
     return Path(directory).absolute() / "kvd.sock"
@@ -122,13 +124,16 @@ class Ping(Message):
 
 
 class Objects(msgspec.Struct):
-    """Where n objects of one group lie. The lengths of an object's extents add up to the group's `object_bytes`."""
+    """Where n objects of one group lie. The lengths of an object's extents add up to the group's `object_bytes`.
 
-    indices: bytes = b""  # int32 [n], ascending: positions in the request's chain or keys
-    generations: bytes = b""  # uint64 [n]
-    checksums: bytes = b""  # uint64 [n, parts]; empty in `Reserved`
-    extent_counts: bytes = b""  # int32 [n]
-    extents: bytes = b""  # int64 [sum of extent_counts, 3]: segment, offset, length. Offsets are multiples of 4096.
+    These columns are the large ones, so they are views of bytes: of the daemon's arrays, or of the frame that came.
+    """
+
+    indices: memoryview = _EMPTY  # int32 [n], ascending: positions in the request's chain or keys
+    generations: memoryview = _EMPTY  # uint64 [n]
+    checksums: memoryview = _EMPTY  # uint64 [n, parts]; empty in `Reserved`
+    extent_counts: memoryview = _EMPTY  # int32 [n]
+    extents: memoryview = _EMPTY  # int64 [sum of the counts, 3]: segment, offset (a multiple of 4096) and length
 
 
 class Lookup(Message):

@@ -50,6 +50,7 @@ class Wanted:
     def __post_init__(self) -> None:
         self.tried = np.zeros(len(self.blocks), bool)
         self.arrived = np.zeros(len(self.blocks), bool)
+        self.missing = len(self.blocks)  # so that a load which went well ends without looking at the arrays
 
 
 @dataclass
@@ -85,7 +86,8 @@ class _Load:
             session.connection.release(request)
 
     def needs_fetch(self) -> bool:
-        return not self.transfer._cancelled.done() and any(len(self._untried(wanted)) for wanted in self._wanted)
+        untried = any(wanted.missing and len(self._untried(wanted)) for wanted in self._wanted)
+        return untried and not self.transfer._cancelled.done()
 
     def fetch(self, session: Session | None) -> None:
         if session is None:
@@ -116,6 +118,7 @@ class _Load:
             {
                 (wanted.layout.spec.name, block)
                 for wanted in self._wanted
+                if wanted.missing
                 for block in wanted.blocks[~wanted.arrived].tolist()
             }
         )
@@ -155,9 +158,14 @@ class _Load:
     def _finish_copies(self, session: Session, leave: int = 0) -> None:
         while len(self._copies) > leave:
             copy = self._copies.popleft()
-            valid = (copy.running() == copy.expected).all(axis=1)
-            copy.wanted.arrived[copy.rows] = valid
-            if not valid.all():
+            checksums = copy.running()
+            if checksums.tobytes() == copy.expected.tobytes():
+                copy.wanted.arrived[copy.rows] = True
+                copy.wanted.missing -= len(copy.rows)
+            else:
+                valid = (checksums == copy.expected).all(axis=1)
+                copy.wanted.arrived[copy.rows] = valid
+                copy.wanted.missing -= int(valid.sum())
                 keys, generations = copy.job.keys[~valid], copy.job.generations[~valid]
                 _log.warning("%d objects of cache group %r failed validation", len(keys), copy.job.layout.spec.name)
                 session.connection.send(protocol.Invalid(copy.job.layout.index, keys.tobytes(), generations.tobytes()))

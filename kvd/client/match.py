@@ -1,5 +1,8 @@
 """The answer to a lookup."""
 
+import functools
+import struct
+
 import numpy as np
 
 from kvd import protocol
@@ -20,8 +23,12 @@ class Match:
         self.positions = []
         self.fork = 0
         self.tiers = dict.fromkeys(group_names, bytes(len(chain) // protocol.KEY_BYTES))
-        self._keys = np.frombuffer(chain, np.uint64).reshape(-1, 2)
+        self._chain = chain
         self._lease: tuple[Session, int, list[protocol.Objects]] | None = None
+
+    @functools.cached_property
+    def _keys(self) -> np.ndarray:
+        return np.frombuffer(self._chain, np.uint64).reshape(-1, 2)
 
     def release(self) -> None:
         """End the lease. This may be called any number of times."""
@@ -34,11 +41,11 @@ class Match:
         self._lease = (session, request, found.leased)
         if (
             len(found.leased) != len(self.tiers)
-            or [len(tiers) for tiers in found.tiers] != [len(self._keys)] * len(self.tiers)
+            or [len(tiers) for tiers in found.tiers] != [len(self._chain) // protocol.KEY_BYTES] * len(self.tiers)
             or len(found.positions) % 4
         ):
             self.release()
             return
-        self.positions = np.frombuffer(found.positions, "<i4").tolist()
+        self.positions = list(struct.unpack(f"<{len(found.positions) // 4}i", found.positions))
         self.fork = found.fork
         self.tiers = dict(zip(self.tiers, found.tiers, strict=True))

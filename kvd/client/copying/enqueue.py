@@ -118,6 +118,8 @@ def enqueue(driver: Any, handles: Any, ring: Any, turn: int, chunk: Any, spans: 
                 _check(_call(driver[_RECORD], (nearly, stream)))
             _check(_call(driver[_WAIT], (stream, ring[turn, wait_for], 0)))
             if ends and not is_load:
+                # The checksums are complete. Behind the last DMA, they would wait for the next job's first as well.
+                _check(_call(driver[_COPY], (host_table, device_table, table_bytes, stream)))
                 _check(_call(driver[_RECORD], (nearly, stream)))
             if stream == kernel_stream:
                 chunk[0], chunk[1], chunk[2] = staging, start, size
@@ -139,6 +141,7 @@ def enqueue(driver: Any, handles: Any, ring: Any, turn: int, chunk: Any, spans: 
             _check(_call(driver[_RECORD], (ring[turn, then_record], stream)))
         start += size
         turn = (turn + 1) % len(ring)
-    _check(_call(driver[_COPY], (host_table, device_table, table_bytes, drainer)))
+    if is_load:
+        _check(_call(driver[_COPY], (host_table, device_table, table_bytes, drainer)))
     _check(_call(driver[_RECORD], (finished, drainer)))
     return turn

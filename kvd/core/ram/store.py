@@ -273,13 +273,11 @@ class RamStore:
         if not len(indices):
             return Objects()
         checksums, counts, spans = self.details.read(rows, group.parts, group.pages * PAGE_BYTES - group.object_bytes)
-        return Objects(
-            indices.astype(np.int32, copy=False).tobytes(),
-            self.catalog.generation.take(rows).tobytes(),
-            checksums.tobytes() if with_checksums else b"",
-            counts.tobytes(),
-            spans.tobytes(),
-        )
+        columns = indices.astype(np.int32), self.catalog.generation.take(rows), checksums, counts, spans
+        objects = Objects(*[column.data.cast("B") for column in columns])
+        if not with_checksums:
+            objects.checksums = objects.checksums[:0]
+        return objects
 
     def view(self, row: int, memory: Sequence[memoryview]) -> tuple[Header, list[memoryview]]:
         """One object's header, and its pages in the segments' `memory`."""
