@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inferd_kernels import matmul
-from inferd_kernels.matmul import Fp8, Int4, Nvfp4, kernel, plain
+from inferd_kernels.matmul import Fp8, Int4, Nvfp4, kernel, large_gated, plain
 from inferd_kernels.matmul.layout import Tiling, describe
 from inferd_kernels.matmul.tilings import linear_tiling
 from inferd_kernels.matmul.weights import pack_codes
@@ -71,6 +71,15 @@ def test_patches_of_row_tiles_cover_every_output():
     assert relative_error(kernel.launch(x, weight, None, Tiling(128, 32, 16)), reference(x, weight)) < 1e-5
 
 
+@pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9, reason="it runs on Hopper alone")
+@pytest.mark.parametrize(("rows", "width", "activation"), [(17 * 128 + 5, 136, "silu"), (3, 8, "gelu_tanh")])
+def test_the_large_gated_kernel_covers_ragged_edges_and_keeps_the_halves_apart(rows, width, activation):
+    weight = random_weight("dense", 2 * width, 72, dtype=torch.float16, device=DEVICE)
+    x = columns_among_nan(rows, 72, torch.float16)
+    actual = large_gated.launch(x, weight.values, activation, programs=5)
+    assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype]
+
+
 @pytest.mark.parametrize("kind", ["fp8", "int4", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_every_code_is_decoded_exactly(kind, dtype):
@@ -102,6 +111,19 @@ def test_bfloat16_is_right_and_repeatable_at_every_row_count(kind, outputs, inpu
         actual = kernel.product(x, weight, activation)
         assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype], rows
         assert torch.equal(actual, kernel.product(x, weight, activation))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "width", "inputs", "activation"), [(8128, 17408, 5120, "silu"), (2048, 21504, 5376, "gelu_tanh")]
+)
+def test_a_long_chunk_through_a_real_model_s_gate(rows, width, inputs, activation):
+    weight = matmul.Dense(torch.randn(2 * width, inputs, dtype=torch.bfloat16, device="cuda") * inputs**-0.5)
+    x = torch.randn(rows, inputs, dtype=torch.bfloat16, device="cuda")
+    assert (
+        relative_error(matmul.gated_linear(x, weight, activation), reference(x, weight, activation))
+        < TOLERANCE[x.dtype]
+    )
 
 
 @pytest.mark.gpu

@@ -46,7 +46,7 @@ class Attention:
         ]
         self._qkv = builder.projections(query, *keys_and_values)
         self._head_counts = [matrix.local_outputs // size for matrix in (query, *keys_and_values)]
-        self._out = builder.weight(
+        self.out = builder.weight(
             split_inputs(f"{name}.o_proj", hidden_size, group.query_heads * size, spread(heads, size))
         )
         self._q_norm = self._k_norm = None
@@ -59,6 +59,9 @@ class Attention:
         self._token_bytes = 2 * (sum(self._head_counts) + len(heads)) * size * builder.dtype.itemsize
 
     def __call__(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return self._shard.all_reduce(linear(self.inner(x, cos_sin, batch), self.out))
+
+    def inner(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         step, style = batch.attention[self._group.name], self._style
         q, k, v = self._project(x)
         gate = None
@@ -67,7 +70,7 @@ class Attention:
         rotated = step.write(
             self._layer, q, k, v, cos_sin, self._q_norm, self._k_norm, style.eps, style.norm_offset, style.v_norm
         )
-        return self._shard.all_reduce(linear(step.attend(self._layer, rotated, gate), self._out))
+        return step.attend(self._layer, rotated, gate)
 
     def write_kv(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the keys' and the values' projections."""

@@ -53,15 +53,17 @@ class DeltaNet:
             eps=eps,
         )
         out = split_inputs(f"{name}.out_proj", hidden_size, values, spread(heads, group.value_dim))
-        self._out = builder.weight(out)
+        self.out = builder.weight(out)
         widths = sum(matrix.local_outputs for matrix in matrices) + len(out.columns)
         self._token_bytes = widths * builder.dtype.itemsize
 
     def __call__(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return self._shard.all_reduce(linear(self.inner(x, cos_sin, batch), self.out))
+
+    def inner(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         assert batch.gdn is not None
         qkv, z, b, a = self._in.separate(x)
-        mixed = batch.gdn.forward(self._layer, qkv, z, b, a[:, : self._heads], self._weights)
-        return self._shard.all_reduce(linear(mixed, self._out))
+        return batch.gdn.forward(self._layer, qkv, z, b, a[:, : self._heads], self._weights)
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes

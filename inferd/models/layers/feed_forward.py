@@ -19,12 +19,15 @@ def load_mlp(builder: Builder, name: str, hidden_size: int, width: int, experts:
 class Mlp:
     def __init__(self, builder: Builder, name: str, hidden_size: int, width: int, activation: Activation) -> None:
         self._shard, self._activation = builder.shard, activation
-        self._weights = load_mlp(builder, name, hidden_size, width)
+        weights = load_mlp(builder, name, hidden_size, width)
+        self._gate_up, self.out = weights.gate_up, weights.down
         self._token_bytes = 3 * width // builder.shard.size * builder.dtype.itemsize
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = gated_linear(x, self._weights.gate_up, self._activation)
-        return self._shard.all_reduce(linear(inner, self._weights.down))
+        return self._shard.all_reduce(linear(self.inner(x), self.out))
+
+    def inner(self, x: Tensor) -> Tensor:
+        return gated_linear(x, self._gate_up, self._activation)
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes

@@ -1,7 +1,7 @@
 """The pre-norm decoder that Llama and the Qwens share."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -9,7 +9,9 @@ from inferd.models.batch import Batch
 from inferd.models.builder import Builder
 from inferd.models.layers.attention import Attention
 from inferd.models.layers.delta_net import DeltaNet
+from inferd.models.layers.feed_forward import Mlp
 from inferd_kernels.fused import add_rms_norm, rms_norm
+from inferd_kernels.matmul import LONG_CHUNK_ROWS, Dense
 
 # The stream, its norm and a block's output, then the next stream and its norm, and the stack's own input.
 STREAM_COPIES = 6
@@ -24,7 +26,7 @@ class FeedForward(Protocol):
 
 
 class PreNormStack:
-    """Layers of x += mixer(norm(x)); x += feed_forward(norm(x)), then a norm. Sums are fused with the next norm."""
+    """Layers of x += mixer(norm(x)); x += feed_forward(norm(x)), then a norm. Sums are fused with a neighbour."""
 
     def __init__(
         self,
@@ -38,7 +40,7 @@ class PreNormStack:
         def norm(name: str, dummy_gain: float = 1.0) -> Tensor:
             return builder.norm(f"{prefix}.{name}", hidden_size, norm_offset, dummy_gain)
 
-        self._eps, self._offset = eps, norm_offset
+        self._eps, self._offset, self._ranks = eps, norm_offset, builder.shard.size
         self._first_norm, *next_norms = [norm(f"layers.{index}.input_layernorm") for index in range(len(blocks))]
         next_norms.append(norm("norm"))
         self._layers = [
@@ -58,12 +60,22 @@ class PreNormStack:
         return mixer.fill_cache(x, cos_sin, batch) if isinstance(mixer, Attention) else mixer(x, cos_sin, batch)
 
     def _run(self, layers: int, stream: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        eps, offset = self._eps, self._offset
         x = self.first_input(stream)
         for mixer, middle_norm, feed_forward, next_norm in self._layers[:layers]:
-            x, stream = add_rms_norm(mixer(x, cos_sin, batch), stream, middle_norm, eps, offset)
-            x, stream = add_rms_norm(feed_forward(x), stream, next_norm, eps, offset)
+            x, stream = self._add(stream, middle_norm, mixer, x, cos_sin, batch)
+            x, stream = self._add(stream, next_norm, feed_forward, x)
         return x
+
+    def _add(
+        self, stream: Tensor, norm: Tensor, block: Attention | DeltaNet | FeedForward, *inputs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of the stream with the block's output added, and that stream, which may overwrite the old one."""
+        alone_and_long = self._ranks == 1 and stream.shape[0] >= LONG_CHUNK_ROWS
+        if alone_and_long and isinstance(block, Attention | DeltaNet | Mlp) and isinstance(block.out, Dense):
+            # The last matmul adds into the stream, so that its output never goes through memory.
+            stream.addmm_(block.inner(*inputs), block.out.values.T)
+            return rms_norm(stream, norm, self._eps, self._offset), stream
+        return add_rms_norm(block(*inputs), stream, norm, self._eps, self._offset)
 
     def activation_bytes(self, tokens: int) -> int:
         blocks = (block for mixer, _, feed_forward, _ in self._layers for block in (mixer, feed_forward))

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from inferd_kernels.fused import gated_activation
+from inferd_kernels.matmul import large_gated
 from inferd_kernels.matmul.fp8_arithmetic import cublas_linear, round_to_fp8, suits_cublas
 from inferd_kernels.matmul.layout import Tiling, allows_fp8_arithmetic, describe
 from inferd_kernels.matmul.plain import Activation
@@ -68,7 +69,10 @@ def launch(x: Tensor, weight: Weight, activation: Activation | None, tiling: Til
 
 
 def product(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
-    """Gives each product to cuBLAS or to the kernel above, whichever is faster."""
+    """Gives each product to cuBLAS or to one of our kernels, whichever is fastest."""
+    if activation and isinstance(weight, Dense) and large_gated.suits(x, weight.values):
+        programs = torch.cuda.get_device_properties(x.device).multi_processor_count
+        return large_gated.launch(x, weight.values, activation, programs)
     layout = describe(weight)[1]
     many_rows = x.shape[0] > FEW_ROWS
     fp8 = many_rows and allows_fp8_arithmetic(x, layout)

@@ -173,6 +173,13 @@ def block_outputs(block: tl.tensor, LAYOUT: tl.constexpr, COUNT: tl.constexpr, G
 
 
 @triton.jit
+def activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    # Both are x * sigmoid(f(x)); GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u).
+    inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    return gate * tl.sigmoid(inner)
+
+
+@triton.jit
 def store_block(
     out: tl.tensor, live: tl.tensor, total: tl.tensor, block: tl.tensor, LAYOUT: tl.constexpr, ACTIVATION: tl.constexpr
 ) -> None:
@@ -182,9 +189,7 @@ def store_block(
         rows: tl.constexpr = total.shape[1]
         run: tl.constexpr = _gcd(8, count)
         gate, up = tl.split(tl.permute(tl.reshape(total, (count // run, 2, run, rows)), (0, 2, 3, 1)))
-        # Both are x * sigmoid(f(x)); GELU's 0.5 * (1 + tanh(u)) is sigmoid(2u).
-        inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-        total = tl.reshape(gate * tl.sigmoid(inner) * up, (count, rows))
+        total = tl.reshape(activate(gate, ACTIVATION) * up, (count, rows))
     width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
     columns = block * total.shape[0] + tl.arange(0, total.shape[0])
     tl.store(out[None, :] + columns[:, None], total, live[None, :] & (columns < width)[:, None])

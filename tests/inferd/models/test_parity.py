@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from inferd.models.layers import pre_norm
 from tests.support import tiny
 from tests.support.model_driver import Driver
 
@@ -27,6 +28,12 @@ def test_logits_match_transformers(name):
     expected = tiny.logits(name, TOKENS)
     for schedule, chunks in SCHEDULES.items():
         assert gap(Driver(tiny.checkpoint(name)).logits(TOKENS, chunks), expected) < TOLERANCE, schedule
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "qwen3_5_moe"])
+def test_long_chunks_that_add_into_the_stream_match_too(name, monkeypatch):
+    monkeypatch.setattr(pre_norm, "LONG_CHUNK_ROWS", 64)
+    assert gap(Driver(tiny.checkpoint(name)).logits(TOKENS, SCHEDULES["chunks"]), tiny.logits(name, TOKENS)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
@@ -121,9 +128,10 @@ def test_the_mtp_head_on_the_gpu_matches_the_cpu(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", tiny.WIDE_NAMES)
-def test_bfloat16_on_the_gpu_is_as_close_as_transformers_own(name):
+def test_bfloat16_on_the_gpu_is_as_close_as_transformers_own(name, monkeypatch):
     from transformers import AutoModelForCausalLM
 
+    monkeypatch.setattr(pre_norm, "LONG_CHUNK_ROWS", 200)  # The second long chunk adds into the stream.
     expected = tiny.logits(name, TOKENS)
     rounded = AutoModelForCausalLM.from_config(tiny.blank_model(tiny.CONFIGS[name]).config, dtype=torch.bfloat16)
     rounded.load_state_dict(tiny.reference(name).state_dict())
