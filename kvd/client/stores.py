@@ -50,10 +50,10 @@ def split(layout: Layout, items: Sequence[Item], first: bool) -> list[Batch]:
     if set(map(len, keys + parents)) != {protocol.KEY_BYTES}:
         raise ValueError(f"an item's key and parent must have {protocol.KEY_BYTES} bytes each")
     try:
-        numbers = np.fromiter(blocks + slots + priorities, np.int64, 3 * len(items)).reshape(3, -1)
+        numbers = np.fromiter(blocks + slots, np.int64, 2 * len(items)).reshape(2, -1)
     except (TypeError, OverflowError):
-        raise ValueError("an item's block, slot and priority must be integers of at most 64 bits") from None
-    if not all_below(numbers[0], 2**31) or not all_below(numbers[2], 2):
+        raise ValueError("an item's block and slot must be integers of at most 64 bits") from None
+    if not all_below(numbers[0], 2**31) or not set(priorities) <= {0, 1}:
         raise ValueError("an item's block must be from 0 to 2**31 - 1, and its priority 0 or 1")
     slot_column, block_column = numbers[1], numbers[0].astype("<i4")
     layout.check_slots(slot_column)

@@ -230,6 +230,10 @@ def test_bad_arguments_raise_in_the_caller_before_any_copy(shared_daemon, connec
         (lambda: client.store([Item("kv", 0, key, key, 4)]), "has 4 slots"),
         (lambda: client.store([Item("kv", 0, key[1:], key, 0)]), "16 bytes"),
         (lambda: client.store([Item("kv", -1, key, key, 0)]), "block must be"),
+        (lambda: client.store([Item("kv", 0, key, key, 2**64)]), "at most 64 bits"),
+        (lambda: client.store([Item("kv", 0, key, key, 0, 2)]), "priority 0 or 1"),
+        (lambda: client.store([Item("kv", 0, key, key, 0, 0.5)]), "priority 0 or 1"),
+        (lambda: client.store([Item("kv", 0, key, key, 0, "1")]), "priority 0 or 1"),
         (lambda: client.supersede("kv", [b""]), "16 bytes"),
     ]:
         with pytest.raises(ValueError, match=message):
