@@ -215,7 +215,7 @@ class Admin:
             machine.tiers[level - 1].scrub(ticket, start)
             return
         rows = start + np.flatnonzero(catalog.state[start : catalog.numbers.end] == VISIBLE)[:_SCRUB_ROWS]
-        rows = rows[: np.searchsorted(np.cumsum(catalog.pages(rows)), _SCRUB_PAGES) + 1]
+        rows = catalog.first_reaching(rows, _SCRUB_PAGES)
         self._store.hold(rows)
         views = [self._store.view(row, machine.memory) for row in rows.tolist()]
         stop = int(rows[-1]) + 1 if len(rows) else catalog.numbers.end

@@ -41,6 +41,15 @@ def _mark_resume_points(group_resumes: Any, group: Any, rows: Any, resumes: Any)
     return count
 
 
+@numba.njit("int64(int64[::1], uint16[::1], int64[::1], int64)", cache=True)
+def _rows_for(rows: Any, group: Any, group_pages: Any, pages: int) -> int:
+    for index, row in enumerate(rows):
+        pages -= group_pages[group[row]]
+        if pages <= 0:
+            return index + 1
+    return len(rows)
+
+
 def as_keys(data: bytes | bytearray) -> np.ndarray:
     return np.frombuffer(data, np.uint64).reshape(-1, 2)
 
@@ -111,6 +120,10 @@ class Catalog:
 
     def pages(self, rows: np.ndarray) -> np.ndarray:
         return self.group_pages[self.group[rows]]
+
+    def first_reaching(self, rows: np.ndarray, pages: int) -> np.ndarray:
+        """The first rows, up to the one with which they take so many pages; all, if they take fewer."""
+        return rows[: _rows_for(rows, self.group, self.group_pages, pages)]
 
     def find(self, keys: np.ndarray, resumes: bool | None = None) -> np.ndarray:
         """The visible row under each key, or -1. Saying whether they are resume points halves the work."""

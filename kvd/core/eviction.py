@@ -64,16 +64,6 @@ def _untouched(ranked: Any, ranked_at: int, state: Any, holds: Any, used_at: Any
     return count
 
 
-@numba.njit("int64(int64[::1], uint16[::1], int64[::1], int64)", cache=True)
-def _rows_for(rows: Any, group: Any, group_pages: Any, pages: int) -> int:
-    """How many of the first rows it takes to reach so many pages; more than there are, if they do not."""
-    for index, row in enumerate(rows):
-        pages -= group_pages[group[row]]
-        if pages <= 0:
-            return index + 1
-    return len(rows) + 1
-
-
 class Eviction:
     """The policy over one catalog. Its clock counts the pages stored and the uses."""
 
@@ -148,7 +138,7 @@ class Eviction:
         self._ranked[namespace] = ranked, ranked_at
         if arena is not None and (local := self._catalog.arena[ranked] == arena).any():
             ranked = ranked[local]
-        return ranked[: _rows_for(ranked, self._catalog.group, self._catalog.group_pages, pages)]
+        return self._catalog.first_reaching(ranked, pages)
 
     def prepare(self, pages: int) -> None:
         """Rank now if evicting so many pages would have to, so that `victims` need not."""

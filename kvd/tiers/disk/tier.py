@@ -126,7 +126,7 @@ class DiskTier:
     def scrub(self, ticket: int, cursor: int) -> None:
         catalog, rest = self._catalog, slice(cursor, self._catalog.numbers.end)
         rows = cursor + np.flatnonzero((catalog.state[rest] == VISIBLE) & self.holdings.written[rest])[:_SCRUB_OBJECTS]
-        rows = rows[: np.searchsorted(np.cumsum(catalog.pages(rows)), _SCRUB_PAGES) + 1]
+        rows = catalog.first_reaching(rows, _SCRUB_PAGES)
         if not len(rows):
             self._events.append(Scrubbed(ticket, None, 0, 0))
         good: dict[int, bool] = {}
