@@ -116,7 +116,6 @@ class Welcome(Message):
 
     segments: list[SegmentInfo]
     window_bytes: int  # ask `Fetch` for about this much at a time (at least one object), with two or three in flight
-    prepare_bytes: int = 0  # the most that a `Prepare` can get
 
 
 class Ping(Message):
@@ -170,7 +169,7 @@ class Fetched(Message):
 
 
 class Release(Message):
-    """End leases, reservations and preparations, by the ids of the requests that began them; unknown ids are ignored.
+    """End leases and reservations, by the ids of the requests that began them; unknown ids are ignored.
 
     No copy into a released reservation may still be running. Release a `Reserve` whose reply never came, too.
     """
@@ -206,28 +205,6 @@ class Commit(Message):
     reservation: Count  # the id of the `Reserve`
     first_part: Count
     checksums: bytes  # uint64 [n, this client's parts]
-
-
-class Prepare(Message):
-    """Get room for objects whose keys are not known yet. Answered by `Reserved`, with all of them or none.
-
-    It gets only what the daemon frees ahead, and a client has one at a time. End it with `Fill` or `Release`.
-    """
-
-    group: Count
-    count: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH_OBJECTS)]
-
-
-class Fill(Message):
-    """`Reserve` and `Commit` in one, for whole objects that were copied into prepared room. Answered by `Committed`."""
-
-    preparation: Count  # the id of the `Prepare`
-    group: Count
-    keys: bytes  # this and the next three are as in `Reserve`, for all n prepared objects
-    parents: bytes
-    blocks: bytes
-    priorities: bytes
-    checksums: bytes  # uint64 [n, parts]
 
 
 class Committed(Message):
@@ -364,7 +341,7 @@ class Verified(Message):
     total: int  # objects in the whole scrub, for a progress bar
 
 
-EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Prepare | Fill | Invalid | Supersede
+EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede
 AdminRequest = GetStatus | ListNamespaces | ListClients | Evict | Pin | SetQuota | Flush | Verify
 Request = EngineRequest | AdminRequest
 Reply = (

@@ -29,7 +29,6 @@ class Session:
     connection: Connection
     pool: Pool
     window_bytes: int
-    prepare_bytes: int
 
 
 class Attachment:
@@ -130,7 +129,7 @@ class Attachment:
         if self._pool is None:
             self._pool = Pool(self._directory, reply.segments, self._copier)
         with self._changed:
-            self.session = Session(connection, self._pool, reply.window_bytes, reply.prepare_bytes)
+            self.session = Session(connection, self._pool, reply.window_bytes)
             self._changed.notify_all()
         _log.info("attached to kvd at %s", self._directory)
         self._complaint = ""

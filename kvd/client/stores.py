@@ -1,22 +1,22 @@
 """Storing: reserve, copy, commit, with the next reservation made while a copy runs."""
 
-import functools
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from kvd import protocol
 from kvd.client.attachment import Attachment, Session
 from kvd.client.copying.job import Copier, Placement, Running, objects_per_job
 from kvd.client.groups import Layout, all_below
-from kvd.client.room import PreparedRoom, first_batch_objects
+from shm.headers import PAGE_BYTES
 
+_FIRST_BATCH_BYTES = 128 << 20
+"""Its copy lasts until the daemon has answered for the second."""
 _log = logging.getLogger("kvd.client")
 
 
@@ -58,7 +58,8 @@ def split(layout: Layout, items: Sequence[Item], first: bool) -> list[Batch]:
     slot_column, block_column = numbers[1], numbers[0].astype("<i4")
     layout.check_slots(slot_column)
     most = objects_per_job(layout)
-    step = first_batch_objects(layout) if first else most
+    padded_bytes = -(-layout.spec.object_bytes // PAGE_BYTES) * PAGE_BYTES
+    step = max(1, min(most, _FIRST_BATCH_BYTES // padded_bytes)) if first else most
     batches, start = [], 0
     while start < len(items):
         rows = slice(start, start + step)
@@ -73,16 +74,11 @@ class _Store:
         self._session = session
         self._copier = copier
         self._after = after
-        self._copies: deque[tuple[Running, Callable[[bytes], protocol.Message]]] = deque()
+        self._copies: deque[tuple[Running, int, int]] = deque()
         self._commits: list[Future[protocol.Reply | None]] = []
 
-    def run(self, batches: list[Batch], room: tuple[int, Placement] | None) -> None:
-        """`room` is for the first batch."""
+    def run(self, batches: list[Batch]) -> None:
         connection = self._session.connection
-        if room:
-            (first, *batches), (request, placement) = batches, room
-            fill = functools.partial(protocol.Fill, request, *msgspec.structs.astuple(first.request))
-            self._start_copy(first, request, placement, fill)
         # Asked for two copies ahead, so that even a slow eviction leaves no gap on the bus.
         asked = deque(connection.ask(batch.request) for batch in batches[:2])
         try:
@@ -92,8 +88,7 @@ class _Store:
                 self._commit_copies(leave=1)
                 request, answer = asked.popleft()
                 if isinstance(reply := answer.result(), protocol.Reserved) and reply.objects.indices:
-                    commit = functools.partial(protocol.Commit, request, batch.layout.group.first_part)
-                    self._start_copy(batch, request, reply.objects, commit)
+                    self._start_copy(batch, request, reply.objects)
         finally:
             for request, _ in asked:
                 connection.release(request)
@@ -103,27 +98,21 @@ class _Store:
         replies = [commit.result() for commit in self._commits]
         return sum(reply.visible for reply in replies if isinstance(reply, protocol.Committed))
 
-    def _start_copy(
-        self,
-        batch: Batch,
-        request: int,
-        place: Placement | protocol.Objects,
-        commit: Callable[[bytes], protocol.Message],
-    ) -> None:
+    def _start_copy(self, batch: Batch, request: int, reserved: protocol.Objects) -> None:
         try:
-            if isinstance(place, protocol.Objects):
-                place = Placement(place, batch.layout, self._session.pool, len(batch.slots))
+            place = Placement(reserved, batch.layout, self._session.pool, len(batch.slots))
             keys, rows = np.frombuffer(batch.request.keys, np.uint64).reshape(-1, 2), place.indices
             job = place.job(np.arange(len(rows)), keys.take(rows, axis=0), batch.slots.take(rows))
-            self._copies.append((self._copier.store(job, self._after), commit))
+            self._copies.append((self._copier.store(job, self._after), request, batch.layout.group.first_part))
         except Exception:
             self._session.connection.release(request)
             raise
 
     def _commit_copies(self, leave: int = 0) -> None:
         while len(self._copies) > leave:
-            running, commit = self._copies.popleft()
-            self._commits.append(self._session.connection.ask(commit(running().tobytes()))[1])
+            running, request, first_part = self._copies.popleft()
+            commit = protocol.Commit(request, first_part, running().tobytes())
+            self._commits.append(self._session.connection.ask(commit)[1])
 
 
 class Storer:
@@ -132,14 +121,10 @@ class Storer:
     def __init__(self, attachment: Attachment, copier: Copier) -> None:
         self._attachment = attachment
         self._copier = copier
-        self._room = PreparedRoom()
         self._thread = ThreadPoolExecutor(1, "kvd-store", copier.enter_thread)
 
     def store(self, batches: list[Batch], after: int | None) -> Future[int]:
-        stored = self._thread.submit(self._store, batches, after)
-        if batches:
-            self._thread.submit(self._prepare, batches[0])
-        return stored
+        return self._thread.submit(self._store, batches, after)
 
     def supersede(self, layout: Layout, keys: bytes) -> None:
         """Goes behind the stores asked for so far, which may be of these very keys."""
@@ -154,14 +139,10 @@ class Storer:
                 return 0
             store = _Store(session, self._copier, after)
             try:
-                store.run(batches, self._room.take(session, batches[0].layout, len(batches[0].slots)))
+                store.run(batches)
             except Exception as error:  # A store that is dropped costs only a later miss.
                 _log.error("a store to kvd failed: %r", error)
             return store.visible()
-
-    def _prepare(self, first: Batch) -> None:
-        if session := self._attachment.session:
-            self._room.ask(session, first.layout, len(first.slots))
 
     def _supersede(self, request: protocol.Supersede) -> None:
         if session := self._attachment.session:

@@ -97,7 +97,7 @@ class Admin:
     def status(self, version: str, pid: int, uptime_s: float, locked_bytes: int, huge_pages: str) -> protocol.Status:
         machine, store, catalog = self._machine, self._store, self._store.catalog
         machine.record_lookups()
-        used_bytes = (sum(store.usable_pages) - store.free_pages - store.prepared_pages.total()) * PAGE_BYTES
+        used_bytes = (sum(store.usable_pages) - store.free_pages) * PAGE_BYTES
         ram = protocol.TierStatus("ram", "shared memory", store.capacity_pages * PAGE_BYTES, used_bytes, len(catalog))
         leases = [lease for session in machine.sessions.values() for lease in session.leases.values()]
         counters = {name: machine.counters[name] for name in COUNTERS}
@@ -131,7 +131,7 @@ class Admin:
                 name=name,
                 model=model,
                 objects=0,
-                used_bytes=-store.prepared_pages[name] * PAGE_BYTES,  # its rows are among those added below
+                used_bytes=0,
                 quota_bytes=store.quota_bytes.get(name),
                 pinned=name in store.eviction.pinned,
                 lookup_blocks=known.lookup_blocks[name],

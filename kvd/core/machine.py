@@ -17,7 +17,6 @@ from kvd.core.eviction import Eviction
 from kvd.core.ram.namespaces import Namespaces
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.lookup import Survey
-from kvd.core.requests.preparations import Preparations
 from kvd.core.requests.promotion import Promotions
 from kvd.core.requests.reservations import Batch, Reservations
 from kvd.core.requests.sessions import Call, Lease, Session, SessionGroup, block_keys, column, describe_groups, refusal
@@ -32,7 +31,7 @@ _CHORES_S = 0.1
 _RECORD_DELAY_S = 0.002
 _RANKING_DELAY_S = 0.002  # the thread that sends a store's last reply may be waiting for this one's core
 _WINDOW_BYTES = 128 << 20
-_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Fill, protocol.Invalid, protocol.Ping)
+_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
 
 
 class Machine:
@@ -60,7 +59,6 @@ class Machine:
         self.set_aside: dict[int, np.ndarray] = {}
         self._survivors: dict[int, int] = {}
         self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
-        self._preparations = Preparations(store, random)
         self._promotions = Promotions(store, self.levels, memory, self.tickets)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._unrecorded: list[Survey] = []
@@ -91,15 +89,13 @@ class Machine:
             self._free_set_aside()
 
     def _end_all(self, session: Session) -> None:
-        prepared = [session.preparation.request] if session.preparation else []
-        self._end(session, [*session.leases, *session.reservations, *prepared, *session.unanswered])
+        self._end(session, [*session.leases, *session.reservations, *session.unanswered])
 
     def _end(self, session: Session, requests: Sequence[int]) -> None:
         for request in requests:
             if lease := session.leases.pop(request, None):
                 self.store.release(lease.rows)
             self.reservations.end(session, request, self.now_s)
-            self._preparations.end(session, request)
             session.unanswered.discard(request)
             session.replies.pop(request, None)
 
@@ -146,8 +142,7 @@ class Machine:
         arena = next((index for index, segment in enumerate(self.segments) if segment.node == hello.node), None)
         session = self.sessions[call.client] = Session(call.client, hello, groups, arena, self.now_s, call.request)
         window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
-        welcome = protocol.Welcome(self.segments, window_bytes, self.store.headroom_pages * PAGE_BYTES)
-        self._reply(call, session, welcome)
+        self._reply(call, session, protocol.Welcome(self.segments, window_bytes))
 
     def _serve(self, call: Call, session: Session, request: protocol.EngineRequest) -> None:
         if not isinstance(request, _NEVER_REFUSED):
@@ -172,13 +167,6 @@ class Machine:
             case protocol.Commit():
                 reply = self._stored(self.reservations.commit(session, request, self.now_s))
                 session.replies.pop(request.reservation, None)
-            case protocol.Prepare():
-                self.record_lookups()
-                self.store.prepare_eviction(self._unsaved())
-                reply = self._preparations.prepare(session, call.request, request)
-            case protocol.Fill():
-                reply = self._stored(self._preparations.fill(session, request))
-                session.replies.pop(request.preparation, None)
             case protocol.Release():
                 self._end(session, request.requests)
                 self._record_s = 0.0  # this client no longer waits for its lookup

@@ -11,8 +11,7 @@ from kvd import protocol
 from kvd.core.admin import COUNTERS
 from kvd.protocol import Envelope, GroupSpec, ProtocolError
 from tests.support.core_rig import Rig
-from tests.support.simulator import RoomyStore
-from tests.support.wire import KV, ROOT, STATE, chain, fill_request, reserve_request
+from tests.support.wire import KV, ROOT, STATE, chain, reserve_request
 
 KEYS = chain("chat", 3)
 CHAIN = b"".join(KEYS)
@@ -23,8 +22,6 @@ REQUESTS = [
     reserve_request(0, KEYS, [0, 1, 2]),
     reserve_request(1, KEYS, [2]),
     protocol.Commit(0, 0, bytes(48)),
-    protocol.Prepare(0, 1),
-    fill_request(0, reserve_request(0, KEYS, [0]), bytes(16)),
     protocol.Release([1, 2]),
     protocol.Invalid(0, CHAIN, bytes(24)),
     protocol.Supersede(1, CHAIN),
@@ -48,14 +45,12 @@ def mutated(value, rng):
 
 
 def test_fuzzed_requests_each_get_one_reply_and_leak_nothing():
-    rng, rig, served = random.Random(0), Rig(pages=64, store=RoomyStore), 0
+    rng, rig, served = random.Random(0), Rig(pages=64), 0
     client = rig.client([KV, STATE])
     for request in range(2, 6000):
         body = msgspec.msgpack.decode(msgspec.msgpack.encode(rng.choice(REQUESTS)))
         if body["type"] == "Commit":
             body["reservation"] = max(rig.machine.sessions[client.client].reservations, default=0)
-        if body["type"] == "Fill" and (preparation := rig.machine.sessions[client.client].preparation):
-            body["preparation"] = preparation.request
         head = protocol.encode(Envelope(client.epoch, client.client, request), protocol.Ping())[:32]
         payload = bytearray(msgspec.msgpack.encode(mutated(body, rng) if rng.random() < 0.6 else body))
         if rng.random() < 0.2:

@@ -26,8 +26,7 @@ def _at_once(work):
 
 
 class Rig:
-    def __init__(self, pages=256, segments=1, seed=0, open_tiers=list, table=HeaderTable, payload=True, store=RamStore):
-        self.make_store = store
+    def __init__(self, pages=256, segments=1, seed=0, open_tiers=list, table=HeaderTable, payload=True):
         self.pages, self.open_tiers, self.table = [pages] * segments, open_tiers, table
         self.memory = [memoryview(bytearray(pages * PAGE_BYTES * payload)) for _ in range(segments)]
         self.areas, self.entries = (MemoryArea(), MemoryArea()), []
@@ -36,7 +35,7 @@ class Rig:
 
     def restart(self, survivors=(), grow=True):
         """As after `kill -9`. `survivors` are the clients that still live."""
-        self.store = self.make_store(self.table(*self.areas), self.pages)
+        self.store = RamStore(self.table(*self.areas), self.pages)
         namespaces = Namespaces(self.store, self.entries, lambda entries: setattr(self, "entries", entries))
         reservations = recover(self.store, self.pages)
         for segment, pages in enumerate(self.pages if grow else ()):
@@ -89,8 +88,6 @@ class Rig:
         assert (holds >= (state == HIDDEN)).all() and not holds[state == FREE].any()
         recorded, damaged = store.table.scan()
         assert not damaged and set(visible.tolist()) <= set(recorded.tolist()) <= set(rows.tolist())
-        prepared = [session.preparation for session in self.machine.sessions.values() if session.preparation]
-        assert store.prepared_pages.total() == sum(len(rows) * group.info.pages for _, group, rows in prepared)
         if idle:
             assert not holds.any() and not len(self.machine.reservations) and not self.machine.set_aside
 

@@ -11,13 +11,12 @@ from collections import Counter
 import numpy as np
 
 from kvd import protocol
-from kvd.core.ram.store import RamStore
 from kvd.protocol import Envelope, GroupSpec
 from shm.headers import PAGE_BYTES
 from shm.table import HeaderTable
 from tests.support.core_rig import Rig
 from tests.support.simulated_disk import SimulatedDisk
-from tests.support.wire import Speaker, chain, content, fill_request, reserve_request, unpack
+from tests.support.wire import Speaker, chain, content, reserve_request, unpack
 
 _BLOCKS = GroupSpec("kv", "paged", 6000, parts=2)
 _MODELS = {
@@ -38,12 +37,6 @@ class Killed(Exception):
 
 class Detached(Exception):
     """A client has given up on its session."""
-
-
-class RoomyStore(RamStore):
-    """Prepares room even in these tiny pools."""
-
-    HEADROOM_PAGES, HEADROOM_SHARE = 4, 3
 
 
 class Actor(Speaker):
@@ -84,8 +77,7 @@ class Actor(Speaker):
                     keys = self.rng.choice(_CHAINS)[: self.rng.randint(2, 7)]
                     self.busy = not self.world.ending
                     if self.busy:
-                        weights = [5, 4, 2 * (len(self.parts) == 2)]
-                        yield from self.rng.choices([self._store, self._load, self._fill], weights)[0](keys)
+                        yield from (self._store if self.rng.random() < 0.6 else self._load)(keys)
                     else:
                         yield
             except Detached:
@@ -111,17 +103,6 @@ class Actor(Speaker):
         self.world.seen["stored by a team" if len(self.parts) == 1 else "stored"] += committed.visible
         if self.rng.random() < 0.1:
             self._post(protocol.Supersede(group, keys[-1]))
-
-    def _fill(self, keys):
-        blocks = [len(keys) - 2, len(keys) - 1]
-        places = unpack((yield from self._call(protocol.Prepare(0, len(blocks)))).objects)
-        request = self.last_request
-        if not places:
-            return
-        yield from self._dawdle()
-        sums = self.write(keys, [(blocks[at], made, place) for at, made, _, place in places])
-        committed = yield from self._call(fill_request(request, reserve_request(0, keys, blocks), sums))
-        self.world.seen["stored in prepared room"] += committed.visible
 
     def _load(self, keys):
         found = yield from self._call(protocol.Lookup(b"".join(keys)))
@@ -178,7 +159,7 @@ class World:
 
         segments = rng.choice([1, 2])
         tiers = (lambda: [self.disk.open()]) if self.disk else list
-        self.rig = Rig(rng.choice([10, 16, 40]) // segments, segments, seed, tiers, MortalTable, store=RoomyStore)
+        self.rig = Rig(rng.choice([10, 16, 40]) // segments, segments, seed, tiers, MortalTable)
         self.actors = []
         for _ in range(2):
             self._start_engine()

@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import zmq
 
@@ -54,10 +53,6 @@ def reserve_request(group, keys, blocks, priority=0):
     chosen = b"".join(keys[block] for block in blocks)
     numbers = np.array(blocks, np.int32).tobytes()
     return protocol.Reserve(group, chosen, b"".join(parents), numbers, bytes([priority] * len(blocks)))
-
-
-def fill_request(preparation, reserve, checksums):
-    return protocol.Fill(preparation, *msgspec.structs.astuple(reserve), checksums)
 
 
 def read_extents(memory, extents):
@@ -116,20 +111,6 @@ class Speaker:
             return 0
         sums = self.write(keys, reserved, group, parts)
         return self.ask(protocol.Commit(request, parts.start if parts else 0, sums)).visible
-
-    def prepare(self, count):
-        """The request's id and (generation, extents) for each object of group 0, or None if there is no room."""
-        reply = self.ask(protocol.Prepare(0, count))
-        places = [(made, extents) for _, made, _, extents in unpack(reply.objects)]
-        assert (len(places), reply.refused) in ((count, 0), (0, count))
-        return (self.last_request, places) if places else None
-
-    def fill(self, room, keys, blocks=None, priority=0, **changes):
-        request, places = room
-        blocks = list(range(len(keys)) if blocks is None else blocks)
-        sums = self.write(keys, [(block, *place) for block, place in zip(blocks, places, strict=False)])
-        fill = fill_request(request, reserve_request(0, keys, blocks, priority), sums)
-        return self.ask(msgspec.structs.replace(fill, **changes))
 
     def lookup(self, keys, held=(), release=True):
         found = self.ask(protocol.Lookup(b"".join(keys), list(held)))
@@ -228,9 +209,9 @@ def wait_until(condition, timeout_s=60):
 class DaemonProcess:
     """`kvd serve`, started and waited for. Its output goes to `log`."""
 
-    def __init__(self, directory, *flags, ram="8M", wait=True, program=("-m", "kvd"), **popen):
+    def __init__(self, directory, *flags, ram="8M", wait=True, **popen):
         self.directory, self.log = Path(directory), Path(f"{directory}.log")
-        self.command = [sys.executable, *program, "serve", "--dir", str(directory), *flags]
+        self.command = [sys.executable, "-m", "kvd", "serve", "--dir", str(directory), *flags]
         self.command += ["--ram", str(ram)] if ram else []
         self.popen = popen
         self.start(wait)

@@ -22,6 +22,8 @@ from shm.table import COMMITTED, RESERVED, Columns, HeaderTable
 ALGORITHM = 1  # `shm.checksum.ALGORITHM`; that module is slow to load
 _PIECE_PAGES = 1024  # copies of 4 MiB come close to the speed of the bus
 _SLACK_SHARE = 25  # up to this fraction of the pool is left free, so that small holes can grow together
+_HEADROOM_PAGES = (128 << 20) // PAGE_BYTES  # a store's first batch
+_HEADROOM_POOL_PAGES = 32 * _HEADROOM_PAGES  # smaller pools cannot afford it
 _HINT_ROWS = 1 << 14
 
 
@@ -41,9 +43,6 @@ def group_word(group: GroupInfo) -> int:
 
 
 class RamStore:
-    HEADROOM_PAGES = (128 << 20) // PAGE_BYTES  # a store's first batch
-    HEADROOM_SHARE = 32  # with all prepared room, it takes at most this fraction of the pool
-
     def __init__(self, table: HeaderTable, segment_pages: Sequence[int]) -> None:
         self.table = table
         self.segment_pages = list(segment_pages)
@@ -54,7 +53,6 @@ class RamStore:
         self.details = Details()
         self.eviction = Eviction(self.catalog, self.capacity_pages)
         self.quota_bytes: dict[str, int] = {}
-        self.prepared_pages: Counter[str] = Counter()  # by namespace: in rows that have no keys yet
         self.counters: Counter[str] = Counter()
         self._next_hint = 0
         self._requested_pages = 0  # since `prepare_eviction`
@@ -70,19 +68,6 @@ class RamStore:
     def growing(self) -> bool:
         return self.usable_pages != self.segment_pages
 
-    @property
-    def headroom_pages(self) -> int:
-        """The most that is freed, or handed to one client, ahead of a store."""
-        return self.HEADROOM_PAGES if self.capacity_pages >= self.HEADROOM_SHARE * self.HEADROOM_PAGES else 0
-
-    def _affordable_headroom(self) -> int:
-        return min(self.headroom_pages, self.capacity_pages // self.HEADROOM_SHARE - self.prepared_pages.total())
-
-    def can_prepare(self, group: GroupInfo, count: int) -> bool:
-        pages = count * group.pages
-        affordable = pages <= self._affordable_headroom() and group.namespace not in self.quota_bytes
-        return affordable and self._shortfall(pages) <= 0
-
     def extend(self, segment: int, usable_pages: int) -> None:
         start = self.usable_pages[segment]
         if usable_pages > start:
@@ -91,8 +76,7 @@ class RamStore:
 
     def used_pages(self, namespace: str) -> int:
         catalog = self.catalog
-        pages = int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
-        return pages - self.prepared_pages[namespace]
+        return int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
 
     def make_room(self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None) -> int:
         """Evict for `count` new objects, and return how many of them fit. See `Eviction.victims` for `spare`."""
@@ -102,14 +86,11 @@ class RamStore:
             count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
             count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
         pages = count * group.pages
-        self.count_request(pages, arena)
+        self._requested_pages += pages
+        self._last_arena = arena
         while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
             pass
         return min(count, self.free_pages // group.pages)
-
-    def count_request(self, pages: int, arena: int | None) -> None:
-        self._requested_pages += pages
-        self._last_arena = arena
 
     def renew(self, present: np.ndarray, priorities: np.ndarray) -> None:
         """Objects were offered for storing. `present` has the row of each that is here already, or -1."""
@@ -131,7 +112,7 @@ class RamStore:
         if self.growing or self._shortfall(pages) <= 0:
             return
         self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
-        headroom_pages = min(pages, self._affordable_headroom())
+        headroom_pages = min(pages, _HEADROOM_PAGES) if self.capacity_pages >= _HEADROOM_POOL_PAGES else 0
         while headroom_pages > 0 and (short := self._shortfall(headroom_pages)) > 0:
             if not self._evict(short, None, self._last_arena, spare, used_by):
                 return

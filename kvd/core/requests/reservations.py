@@ -9,7 +9,7 @@ import numpy as np
 from kvd.core.columns import NO_ROWS, grown
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Session, SessionGroup, block_keys, column, refusal
-from kvd.protocol import KEY_BYTES, Commit, Fill, Reserve, Reserved
+from kvd.protocol import KEY_BYTES, Commit, Reserve, Reserved
 
 STRAGGLER_S = 30.0  # how long a partly committed object waits for its other ranks
 _Scope = tuple[int, int]  # team and group
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     priorities: np.ndarray
 
     @staticmethod
-    def parse(session: Session, request: Reserve | Fill) -> "Batch":
+    def parse(session: Session, request: Reserve) -> "Batch":
         group, keys = session.group(request.group), block_keys(request.keys)
         parents = column(request.parents, np.uint64, keys.size, "parents").reshape(-1, 2)
         blocks = column(request.blocks, np.int32, len(keys), "blocks")
@@ -48,10 +48,6 @@ class Batch(NamedTuple):
         if blocks.min(initial=0) < 0 or priorities.max(initial=0) > 1:
             raise refusal("malformed", "blocks must not be negative, and priorities are 0 or 1")
         return Batch(group, group.object_keys(keys), group.object_keys(parents), blocks, priorities)
-
-
-def draw_generations(random: np.random.Generator, count: int) -> np.ndarray:
-    return random.bit_generator.random_raw(count) >> 1 | 1
 
 
 def _names(keys: np.ndarray) -> list[bytes]:
@@ -128,7 +124,7 @@ class Reservations:
             parent=batch.parents[indices],
             block=batch.blocks[indices],
             priority=batch.priorities[indices],
-            generation=draw_generations(self.random, len(indices)),
+            generation=self.random.bit_generator.random_raw(len(indices)) >> 1 | 1,
         )
         if len(rows):
             self.store.record_reservation(rows, session.hello.team)

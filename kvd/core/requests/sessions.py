@@ -71,12 +71,6 @@ class Lease(NamedTuple):
     began_s: float
 
 
-class Preparation(NamedTuple):
-    request: int
-    group: SessionGroup
-    rows: np.ndarray
-
-
 @dataclass(eq=False)
 class Session:
     client: int
@@ -87,7 +81,6 @@ class Session:
     last_request: int
     leases: dict[int, Lease] = field(default_factory=dict)
     reservations: dict[int, Any] = field(default_factory=dict)  # `Reservations` keeps these
-    preparation: Preparation | None = None
     unanswered: set[int] = field(default_factory=set)  # a request that leaves this set has been given up
     replies: dict[int, Message] = field(default_factory=dict)
 

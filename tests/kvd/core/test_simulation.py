@@ -10,7 +10,6 @@ from tests.support.simulator import simulate
 _HAPPENINGS = [
     *("restarts", "killed mid-request", "recovered", "set aside", "late writes", "repeated", "reattached"),
     *("stored", "stored by a team", "read", "evicted", "fetched", "disk faults", "failed validation"),
-    "stored in prepared room",
 ]
 
 
