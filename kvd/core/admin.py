@@ -55,7 +55,6 @@ class Admin:
 
     def handle(self, call: Call, request: protocol.AdminRequest) -> None:
         """Serves all but `GetStatus`, which needs facts about the process."""
-        self._machine.record_lookups()
         try:
             reply = self._serve(call, request)
         except ProtocolError as error:
@@ -96,7 +95,6 @@ class Admin:
 
     def status(self, version: str, pid: int, uptime_s: float, locked_bytes: int, huge_pages: str) -> protocol.Status:
         machine, store, catalog = self._machine, self._store, self._store.catalog
-        machine.record_lookups()
         used_bytes = (sum(store.usable_pages) - store.free_pages) * PAGE_BYTES
         ram = protocol.TierStatus("ram", "shared memory", store.capacity_pages * PAGE_BYTES, used_bytes, len(catalog))
         leases = [lease for session in machine.sessions.values() for lease in session.leases.values()]

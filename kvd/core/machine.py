@@ -28,7 +28,6 @@ RESERVE_WAIT_S = 1.0
 MAX_CLIENTS = 1024
 _DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not waited for
 _CHORES_S = 0.1
-_RECORD_DELAY_S = 0.002
 _RANKING_DELAY_S = 0.002  # the thread that sends a store's last reply may be waiting for this one's core
 _WINDOW_BYTES = 128 << 20
 _NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
@@ -61,9 +60,8 @@ class Machine:
         self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
         self._promotions = Promotions(store, self.levels, memory, self.tickets)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
-        self._unrecorded: list[Survey] = []
         self._lease_timeout_s = lease_timeout_s
-        self._chores_s = self._record_s = self._ranking_s = 0.0
+        self._chores_s = self._ranking_s = 0.0
         for tier, namespace in itertools.product(tiers, sorted(store.eviction.pinned)):
             tier.pin(namespace, True)
 
@@ -169,11 +167,9 @@ class Machine:
                 session.replies.pop(request.reservation, None)
             case protocol.Release():
                 self._end(session, request.requests)
-                self._record_s = 0.0  # this client no longer waits for its lookup
             case protocol.Invalid():
                 self._invalid(session.group(request.group), request)
             case protocol.Supersede():
-                self.record_lookups()
                 keys = session.group(request.group).object_keys(block_keys(request.keys))
                 for holder in self._holders:
                     holder.supersede(keys)
@@ -199,9 +195,7 @@ class Machine:
         if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
             found, rows = survey.lease(self.store)
             self._grant(call, session, rows, found)
-            if not self._unrecorded:
-                self._record_s = self.now_s + _RECORD_DELAY_S
-            self._unrecorded.append(survey)
+            self._record(survey)
             return
         tier, ticket = self.tiers[level], next(self.tickets)
 
@@ -213,6 +207,16 @@ class Machine:
             self.awaited[ticket] = go_on
         else:
             go_on(events.Located(ticket, present))
+
+    def _record(self, survey: Survey) -> None:
+        """Count an answered lookup, and tell eviction of it."""
+        survey.count(self.store.eviction, self.counters)
+        namespace = survey.groups[0].info.namespace
+        self.namespaces.lookup_blocks[namespace] += survey.blocks
+        self.namespaces.hit_blocks[namespace] += survey.longest
+        for keys, resume_point in survey.uses(self.store.eviction):
+            for holder in self._holders:
+                holder.use(keys, resume_point)
 
     def _grant(self, call: Call, session: Session, rows: np.ndarray, reply: Message) -> None:
         if len(rows):
@@ -238,7 +242,6 @@ class Machine:
 
     def _place_reservations(self) -> None:
         while self._reserving:
-            self.record_lookups()
             call, session, batch = self._reserving[0]
             reply: protocol.Reserved | None = protocol.Reserved(protocol.Objects())
             if call.request in session.unanswered:
@@ -254,14 +257,12 @@ class Machine:
         """How long `advance` can wait if nothing happens."""
         if any(level.ready for level in self.levels):
             return 0
-        return _RECORD_DELAY_S if self._unrecorded else _RANKING_DELAY_S if self.now_s < self._ranking_s else _CHORES_S
+        return _RANKING_DELAY_S if self.now_s < self._ranking_s else _CHORES_S
 
     def advance(self, now_s: float) -> None:
         """Do what no reply had to wait for, and what has become possible or due."""
         self.now_s = now_s
         self.store.admit_commits()
-        if now_s >= self._record_s:
-            self.record_lookups()
         self._poll_tiers()
         self._answer_fetches()
         self._place_reservations()
@@ -269,24 +270,12 @@ class Machine:
             level.pump(now_s)
         if self._poll_tiers():
             self._answer_fetches()
-        busy = len(self.reservations) or self._reserving or self._unrecorded or not self._promotions.idle
+        busy = len(self.reservations) or self._reserving or not self._promotions.idle
         if not busy and now_s >= self._ranking_s:
             self.store.prepare_eviction(self._unsaved())
         if now_s - self._chores_s >= _CHORES_S:
             self._chores_s = now_s
             self._do_chores()
-
-    def record_lookups(self) -> None:
-        """Count the answered lookups and tell eviction of them, which is put off while their replies travel."""
-        for survey in self._unrecorded:
-            survey.count(self.store.eviction, self.counters)
-            namespace = survey.groups[0].info.namespace
-            self.namespaces.lookup_blocks[namespace] += survey.blocks
-            self.namespaces.hit_blocks[namespace] += survey.longest
-            for keys, resume_point in survey.uses(self.store.eviction):
-                for holder in self._holders:
-                    holder.use(keys, resume_point)
-        self._unrecorded.clear()
 
     def _poll_tiers(self) -> bool:
         happened = [(level, event) for level in self.levels for event in level.tier.poll(self.now_s)]
@@ -307,7 +296,6 @@ class Machine:
     def _answer_fetches(self) -> None:
         if self._promotions.idle:
             return
-        self.record_lookups()
         for window in self._promotions.advance(self.now_s, self._unsaved):
             indices = np.flatnonzero(window.rows >= 0)
             if window.call.request not in window.session.unanswered:
