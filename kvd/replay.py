@@ -20,7 +20,7 @@ from kvd.protocol import GroupSpec
 from shm.headers import PAGE_BYTES
 
 SNAPSHOT_TOKENS = 8192
-_MAX_LINE_BYTES = 4 << 20
+_MAX_LINE_LETTERS = 4 << 20
 
 
 class _Line(msgspec.Struct):
@@ -49,24 +49,28 @@ class Outcome(NamedTuple):
 
 
 def read_trace(path: Path, block_tokens: int) -> list[Prompt]:
-    decoder, prompts = msgspec.json.Decoder(_Line), []
-    with path.open("rb") as file:
-        for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
-            if not (text := text.removeprefix(b"\xef\xbb\xbf").strip()):
-                continue
-            try:
-                line = decoder.decode(text)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise KvdError(f"{path}, line {number}: {error}. Each line needs input_length and hash_ids") from None
-            if abs(len(line.hash_ids) - line.input_length / block_tokens) > 1:
-                raise KvdError(
-                    f"{path}, line {number}: {len(line.hash_ids)} hash_ids for {line.input_length} tokens do not fit "
-                    f"blocks of {block_tokens}; give the trace's size with --block-tokens"
-                )
-            prompts.append(Prompt(line.input_length, b"".join(_chained(line.hash_ids))))
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = enumerate(iter(lambda: file.readline(_MAX_LINE_LETTERS), ""), 1)
+            prompts = [_parse(text, block_tokens, f"{path}, line {number}") for number, text in lines if text.strip()]
+    except UnicodeDecodeError:
+        raise KvdError(f"{path} is not UTF-8 text; unpack it, or save it as UTF-8") from None
     if not any(prompt.tokens for prompt in prompts):
         raise KvdError(f"{path} has no prompts")
     return prompts
+
+
+def _parse(text: str, block_tokens: int, origin: str) -> Prompt:
+    try:
+        line = msgspec.json.decode(text, type=_Line, strict=False)  # Data frames write whole numbers as 512.0.
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise KvdError(f"{origin}: {error}. Each line is one JSON object with input_length and hash_ids") from None
+    if abs(len(line.hash_ids) - line.input_length / block_tokens) > 1:
+        raise KvdError(
+            f"{origin}: {len(line.hash_ids)} hash_ids for {line.input_length} tokens do not fit blocks of "
+            f"{block_tokens}; give the trace's size with --block-tokens"
+        )
+    return Prompt(line.input_length, b"".join(_chained(line.hash_ids)))
 
 
 def _chained(ids: list[int | str]) -> Iterator[bytes]:

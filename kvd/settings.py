@@ -127,6 +127,7 @@ _READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "disk-timeout": ("disk_timeout_s", _seconds(20)),
     "remote-timeout": ("remote_timeout_s", _seconds(20)),
 }
+_ONE_FOR_EACH_DISK = ("disk", "disk-size")  # Their variables hold lists, separated like PATH.
 _VARIABLES = {"KVD_" + name.upper().replace("-", "_"): name for name in _READERS}
 
 
@@ -149,12 +150,11 @@ def _parse_file(path: Path) -> dict[str, Any]:
             data = file.read(MAX_CONFIG_BYTES + 1)
         if len(data) > MAX_CONFIG_BYTES:
             raise KvdError(f"{path} is larger than the limit of {MAX_CONFIG_BYTES} bytes for a settings file")
-        # Editors on Windows write byte order marks, and PowerShell writes UTF-16.
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
         raise KvdError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise KvdError(f"{path} is not UTF-8 text") from None
+        raise KvdError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise KvdError(f"{path} is nested too deeply; settings are plain `key = value` lines") from None
     except ValueError as error:
@@ -181,7 +181,7 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
     for variable, text in environment.items():
         if variable in _VARIABLES and text:
             name = _VARIABLES[variable]
-            values.append(_read(name, text.split(":") if name.startswith("disk") else text, variable))
+            values.append(_read(name, text.split(":") if name in _ONE_FOR_EACH_DISK else text, variable))
     return dict(values)
 
 

@@ -62,10 +62,22 @@ def test_the_command_takes_tokens_or_sizes_and_a_shape(tmp_path):
         (b'{"input_length": 512, "hash_ids": [1]}\n\n{"input_length": 5', "line 3"),
         (b'{"input_length": 512}', "hash_ids"),
         (b'{"input_length": 64, "hash_ids": [1, 2, 3, 4]}', "--block-tokens"),
-        (b"\xff\xfe\0", "line 1"),
+        ('{"input_length": 512, "hash_ids": [1]}'.encode("utf-16"), "save it as UTF-8"),
     ],
 )
 def test_a_bad_trace_is_refused_with_its_line(tmp_path, text, message):
     (tmp_path / "trace").write_bytes(text)
     result = CliRunner().invoke(main, ["replay", str(tmp_path / "trace")])
     assert result.exit_code == 1 and message in result.stderr
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r", " \n\n"])
+def test_a_trace_saved_by_any_editor_reads_the_same(tmp_path, newline):
+    clean = write_trace(tmp_path / "clean", [[1, 2], [1, 3]])
+    (tmp_path / "saved").write_bytes(clean.read_text().replace("\n", newline).encode("utf-8-sig"))
+    assert read_trace(tmp_path / "saved", 512) == read_trace(clean, 512)
+
+
+def test_whole_numbers_may_have_a_point_or_quotes(tmp_path):
+    (tmp_path / "saved").write_text('{"input_length": "1024", "hash_ids": [1.0, "2"]}')
+    assert read_trace(tmp_path / "saved", 512) == read_trace(write_trace(tmp_path / "clean", [[1, 2]]), 512)

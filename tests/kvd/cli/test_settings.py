@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from kvd.cli.run import serve
 from kvd.errors import KvdError
@@ -51,12 +52,51 @@ def test_flags_override_variables_which_override_the_file(tmp_path):
     )
 
 
+# For each setting: its text as a flag or a variable, its value in TOML, and the fields that it must set.
+EXAMPLES = {
+    "dir": ("/run/a:b", '"/run/a:b"', {"directory": Path("/run/a:b")}),
+    "ram": ("1.5G", '"1.5G"', {"ram_bytes": 3 << 29}),
+    "numa": ("0,2", "[0, 2]", {"numa": "0,2"}),
+    "hugetlbfs": ("/mnt/huge", '"/mnt/huge"', {"hugetlbfs": Path("/mnt/huge")}),
+    "lock-memory": ("false", "false", {"lock_memory": False}),
+    "disk": ("/a", '["/a"]', {"disks": (Disk(Path("/a"), 1 << 30),)}),
+    "disk-size": ("1G", '["1G"]', {"disks": (Disk(Path("/a"), 1 << 30),)}),
+    "compression": ("zstd", '"zstd"', {"compression": "zstd"}),
+    "remote": ("valkey://127.0.0.1:7000", '"valkey://127.0.0.1:7000"', {"remote": "valkey://127.0.0.1:7000"}),
+    "remote-compression": ("none", '"none"', {"remote_compression": "none"}),
+    "metrics-host": ("::1", '"::1"', {"metrics_host": "::1"}),
+    "metrics-port": ("9470", "9470", {"metrics_port": 9470}),
+    "lease-timeout": ("90", "90", {"lease_timeout_s": 90}),
+    "disk-timeout": ("5s", '"5s"', {"disk_timeout_s": 5}),
+    "remote-timeout": ("500ms", "0.5", {"remote_timeout_s": 0.5}),
+}
+NEEDED_BESIDE = {"disk": ["--disk-size", "1G"], "disk-size": ["--disk", "/a"]}
+
+
+@pytest.mark.parametrize("source", ["flag", "key", "key_with_underscores", "variable"])
+@pytest.mark.parametrize("name", _READERS)
+def test_every_setting_reaches_the_daemon_from_every_source(tmp_path, monkeypatch, name, source):
+    text, toml, fields = EXAMPLES[name]
+    arguments, environment, served = NEEDED_BESIDE.get(name, []).copy(), {}, []
+    if source == "flag":
+        arguments += [f"--no-{name}"] if text == "false" else [f"--{name}", text]
+    elif source == "variable":
+        environment["KVD_" + name.upper().replace("-", "_")] = text
+    else:
+        (tmp_path / "kvd.toml").write_text(f"{name if source == 'key' else name.replace('-', '_')} = {toml}")
+        arguments += ["--config", str(tmp_path / "kvd.toml")]
+    monkeypatch.setattr("kvd.daemon.serve", served.append)
+    monkeypatch.setattr("kvd.cli.run._start_logging", lambda quiet: None)
+    result = CliRunner().invoke(serve, arguments, env=environment, catch_exceptions=False)
+    assert (result.output, served) == ("", [Settings(**fields)])
+
+
 def test_each_disk_takes_its_own_size():
     disks = load_settings({"disk": ("/a", "/b"), "disk_size": ("1G", "2T")}, None, {}).disks
     assert disks == (Disk(Path("/a"), 1 << 30), Disk(Path("/b"), 2 << 40))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     assert from_file(tmp_path, '# größe\r\nram = "1G"\r\n'.encode(encoding)).ram_bytes == 1 << 30
 
@@ -80,7 +120,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('disk-timeout = "1h"', "at most 20s"),
         pytest.param("ram = " + "[" * 5000, "nested too deeply|not valid TOML", id="nested"),
         pytest.param("#" * 70000, "larger than the limit", id="large"),
-        (b"\x80\x81", "not UTF-8"),
+        ('ram = "1G"'.encode("utf-16"), "not UTF-8 text; save it as UTF-8"),
+        ("# größe".encode("cp1252"), "not UTF-8 text; save it as UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
