@@ -1,6 +1,6 @@
 """What the engine is started with. The command line builds this; nothing below it reads flags."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -10,10 +10,18 @@ MAX_SPECULATIVE_TOKENS = 7
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     """A hub name or a folder."""
+    revision: str | None = None
+    """The hub model's branch, tag or commit. None is its main branch."""
+    download_dir: str | None = None
+    """The cache for the hub's files, in place of the hub client's own."""
+    hf_overrides: dict[str, Any] = {}
+    """Fields that replace those of config.json."""
     served_name: str = ""
     """The name under which kvd lists this model; `model` when empty."""
     tokenizer: str | None = None
     """Where the tokenizer for grammars comes from; None when there is no tokenizer."""
+    tokenizer_revision: str | None = None
+    """None takes `revision` for the model's own tokenizer, and the main branch for another."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
