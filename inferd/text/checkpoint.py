@@ -34,7 +34,7 @@ def find_file(source: str, name: str) -> Path | None:
 
 def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[GenerationDefaults, set[int]]:
     """The model's sampling defaults, and the ids that end its replies."""
-    config, generation = _read_json(model, "config.json"), _read_json(model, "generation_config.json")
+    config, generation = read_settings(model, "config.json"), read_settings(model, "generation_config.json")
     stop_ids: set[int] = set()
     try:
         defaults = msgspec.convert({k: v for k, v in generation.items() if v is not None}, GenerationDefaults)
@@ -49,6 +49,16 @@ def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[Genera
     return defaults, stop_ids
 
 
-def _read_json(source: str, name: str) -> dict[str, Any]:
+def read_settings(source: str, name: str) -> dict[str, Any]:
+    """A JSON file of a folder or a hub repository. One that is missing is empty."""
     path = find_file(source, name)
     return read_json(path, dict[str, Any]) if path else {}
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from error

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, Self
 
-from inferd.errors import StartupError
 from inferd.text.errors import too_long
+from inferd.text.tokenizer_files import TokenizerFiles, read_tokenizer
 
 CACHE_CHARS = 64 << 20
 _ENTRY_CHARS = 256  # What an entry costs beside its text.
@@ -24,23 +24,20 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, pretrained: Any, chat_template: str | None = None) -> None:
-        """`pretrained` is a transformers tokenizer, and `chat_template` replaces its own."""
-        self._backend = pretrained.backend_tokenizer
+    def __init__(self, files: TokenizerFiles, chat_template: str | None = None) -> None:
+        """`chat_template` replaces that of the files."""
+        self._backend = files.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
         self.size: int = self._backend.get_vocab_size()
-        self.eos_id: int | None = pretrained.eos_token_id
-        self.named_tokens: dict[str, Any] = pretrained.special_tokens_map
+        self.named_tokens = files.special_tokens_map
+        self.eos_id: int | None = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
         added = self._backend.get_added_tokens_decoder()
         self.added_ids: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
-        template = chat_template or pretrained.chat_template
-        if isinstance(template, dict):
-            template = template.get("default")
-        self.chat_template: str | None = template
+        self.chat_template = chat_template or files.chat_template
 
-        cuts = _safe_cuts(list(added.values()), f"{template} {self.named_tokens}")
+        cuts = _safe_cuts(list(added.values()), f"{self.chat_template} {self.named_tokens}")
         self._cut = re.compile("|".join(map(re.escape, cuts)) or "(?!)")
         probe = self._backend.encode("a")
         frame = probe.special_tokens_mask
@@ -52,21 +49,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: str, chat_template: str | None = None) -> Self:
-        # transformers adjusts some tokenizer.json files as it loads them, and the ids must be the ones that it gives.
-        from transformers import AutoTokenizer
-
-        try:
-            self = cls(AutoTokenizer.from_pretrained(source, trust_remote_code=False), chat_template)
-            # From a folder with a config alone, transformers makes a tokenizer that has no vocabulary.
-            if self.size <= len(self.added_ids) + 1:
-                raise ValueError("it has no tokenizer files")
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise StartupError(
-                f"cannot load a tokenizer from {source!r}: {cause}\n"
-                "Name one with --tokenizer, or serve token ids alone with --skip-tokenizer-init."
-            ) from error
-        return self
+        return cls(read_tokenizer(source), chat_template)
 
     def encode(self, text: str, *, add_special_tokens: bool = False, cache_salt: str = "") -> list[int]:
         """Pieces are remembered for each `cache_salt`, so timing tells nobody what others have sent."""

@@ -23,7 +23,7 @@ def read_json(path: Path, kind: Any) -> Any:
     try:
         if (size_bytes := path.stat().st_size) > MAX_JSON_BYTES:
             raise StartupError(f"{path} has {size_bytes:,} bytes, and the limit is {MAX_JSON_BYTES:,}")
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from error
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

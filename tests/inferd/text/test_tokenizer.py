@@ -5,7 +5,6 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
-from inferd.errors import StartupError
 from inferd.text import tokenizer as module
 from inferd.text.detokenizer import Detokenizer, StopStrings
 from inferd.text.errors import InputError
@@ -91,12 +90,6 @@ def test_a_far_too_long_text_is_refused_from_its_beginning():
         tokenizer.refuse_overlong("word " * 1_000_000, 100, "prompt")
     assert sum(map(len, seen)) < 1000
     tokenizer.refuse_overlong("<|endoftext|>" * 100, 100, "prompt")
-
-
-def test_a_folder_without_a_tokenizer_names_the_flags(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
-    with pytest.raises(StartupError, match="--skip-tokenizer-init"):
-        Tokenizer.load(str(tmp_path))
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma"])
