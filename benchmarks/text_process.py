@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 from transformers import AutoTokenizer
 
-from inferd.api.chat import ChatReply
-from inferd.api.completions import CompletionReply
+from inferd.api.core.prepare import prepare_chat
+from inferd.api.decoding import decode_body
+from inferd.api.dialects.chat.request import ChatBody, read_chat
+from inferd.api.dialects.completions.request import CompletionBody, decode_prompts, prepare_completion
 from inferd.api.model import TextModel
-from inferd.api.requests.decoding import decode_body
-from inferd.api.requests.schema import ChatBody, CompletionBody
 from inferd.engine.messages import EngineInfo, encode_to_engine
 from inferd.text.chat import Chat, ChatTemplate
 from inferd.text.grammar import GrammarCompiler
@@ -73,7 +73,9 @@ def token_prompt() -> None:
     data = msgspec.json.encode({"prompt": random.choices(range(ENGINE.vocab_size), k=32_768)})
 
     def ours(_: int) -> bytes:
-        return encode_to_engine(CompletionReply(decode_body(data, CompletionBody), model, ENGINE).job.requests[0])
+        body = decode_body(data, CompletionBody)
+        job = prepare_completion(body, decode_prompts(body.prompt, ENGINE.vocab_size), model, ENGINE)
+        return encode_to_engine(job.requests[0])
 
     bare_ms = best_ms(lambda _: msgspec.json.decode(data))
     print(f"32,768 token ids, from body to engine message: {best_ms(ours):.2f} ms (decoding alone: {bare_ms:.2f} ms)")
@@ -87,7 +89,7 @@ def tool_grammars(pretrained: Any, syntax: str) -> None:
     data = msgspec.json.encode({"messages": [{"role": "user", "content": "Go."}], "tools": tools})
 
     def grammar(_: int) -> str:
-        return ChatReply(decode_body(data, ChatBody), model, ENGINE).job.requests[0].grammar or ""
+        return prepare_chat(read_chat(decode_body(data, ChatBody)), model, ENGINE).requests[0].grammar or ""
 
     compiler, lark = GrammarCompiler(MODEL, len(pretrained)), grammar(0)
     compile_ms = best_ms(lambda _: compiler.matcher(lark, []), 1)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Self
 
-from inferd.api.requests.decoding import check_token_ids
+from inferd.api.decoding import check_token_ids
 from inferd.text.chat import ChatTemplate
 from inferd.text.checkpoint import GenerationDefaults, read_generation
 from inferd.text.errors import InputError
 from inferd.text.markup import Markup
 from inferd.text.tokenizer import Tokenizer
+
+MAX_TOKENIZE_CHARS = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,9 @@ class TextModel:
         """A tokenizer may know more tokens than the model does."""
         if self.need_tokenizer(field).size > vocab_size:
             check_token_ids(ids, vocab_size, field)
+
+    def encode_for_counting(self, text: str, field: str, add_special_tokens: bool, cache_salt: str) -> list[int]:
+        """For a text that the model need not be able to hold."""
+        if len(text) > MAX_TOKENIZE_CHARS:
+            raise InputError(field, f"the text has {len(text)} characters, and the limit is {MAX_TOKENIZE_CHARS}")
+        return self.need_tokenizer(field).encode(text, add_special_tokens=add_special_tokens, cache_salt=cache_salt)

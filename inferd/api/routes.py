@@ -3,26 +3,30 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from inferd.api.chat import ChatReply
-from inferd.api.completions import CompletionReply
-from inferd.api.generation import Generator, Usage
+from inferd.api.core.generation import Generator
+from inferd.api.core.jobs import Job
+from inferd.api.core.prepare import chat_tokens, prepare_chat
+from inferd.api.core.request import ChatRequest
+from inferd.api.core.sending import Reply, send
+from inferd.api.decoding import Body, decode_body
+from inferd.api.dialects.chat.reply import ChatReply
+from inferd.api.dialects.chat.request import ChatBody, read_chat
+from inferd.api.dialects.completions.reply import CompletionReply
+from inferd.api.dialects.completions.request import CompletionBody, decode_prompts, prepare_completion
+from inferd.api.dialects.tokens import DetokenizeBody, TokenizeBody, detokenized, tokenized
+from inferd.api.errors import ApiError
 from inferd.api.metrics import Metrics
 from inferd.api.model import TextModel
-from inferd.api.replies import Json, Reply
-from inferd.api.requests.decoding import Body, check_token_ids, decode_body
-from inferd.api.requests.messages import template_input
-from inferd.api.requests.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from inferd.api.responses import ApiError, json_response
+from inferd.api.wire import Json, json_response
 from inferd.engine.client import EngineClient
 from inferd.text.errors import InputError
 
 MAX_BODY_BYTES = 16 << 20
-MAX_TOKENIZE_CHARS = 4 << 20
 
 T = TypeVar("T")
 
@@ -39,16 +43,36 @@ class Routes:
         self._created = int(time.time())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatBody, ChatReply)
+        def begin(body: ChatBody) -> Reply:
+            return ChatReply(body, self._prepare(read_chat(body)), self._model.need_tokenizer("messages"))
+
+        return await self._generate(request, ChatBody, begin)
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody, CompletionReply)
+        def begin(body: CompletionBody) -> Reply:
+            prompts = decode_prompts(body.prompt, self._engine.info.vocab_size)
+            job = prepare_completion(body, prompts, self._model, self._engine.info)
+            return CompletionReply(body, prompts, job, self._model.tokenizer)
+
+        return await self._generate(request, CompletionBody, begin)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        return json_response(await _work_on_body(request, self._tokenize))
+        def work(data: bytes) -> Json:
+            body = self._read(data, TokenizeBody)
+            if body.prompt is None:
+                ids = chat_tokens(read_chat(self._read(data, ChatBody)), self._model)
+            else:
+                special = body.add_special_tokens is not False
+                ids = self._model.encode_for_counting(body.prompt, "prompt", special, body.cache_salt or "")
+            return tokenized(body, ids, self._model, self._engine.info)
+
+        return json_response(await _work_on_body(request, work))
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        return json_response(await _work_on_body(request, self._detokenize))
+        def work(data: bytes) -> Json:
+            return detokenized(self._read(data, DetokenizeBody), self._model, self._engine.info)
+
+        return json_response(await _work_on_body(request, work))
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._names]})
@@ -69,43 +93,21 @@ class Routes:
         return web.Response()
 
     async def _generate(
-        self, request: web.Request, kind: type[Body], prepare: Callable[[Body, TextModel, Any], Reply]
+        self, request: web.Request, kind: type[Body], begin: Callable[[Body], Reply]
     ) -> web.StreamResponse:
+        """The path of every request that generates."""
         arrival_s = time.perf_counter()
         self._generator.check_room(1)
-        reply = await _work_on_body(
-            request, lambda data: prepare(self._read(data, kind), self._model, self._engine.info)
-        )
-        usage = Usage()
-        pieces = self._generator.run(reply.job, usage, arrival_s)
-        return await reply.send(request, reply.body.model or self._names[0], pieces, usage)
+        reply = await _work_on_body(request, lambda data: begin(self._read(data, kind)))
+        return await send(request, reply, self._generator.run(reply.job, reply.usage, arrival_s))
 
-    def _tokenize(self, data: bytes) -> Json:
-        body = self._read(data, TokenizeBody)
-        tokenizer = self._model.need_tokenizer("prompt")
-        text, special = body.prompt, body.add_special_tokens is not False
-        if text is None:
-            chat = template_input(self._read(data, ChatBody), self._model)
-            text, special = self._model.need_template().render(chat), bool(body.add_special_tokens)
-        if len(text) > MAX_TOKENIZE_CHARS:
-            problem = f"the text has {len(text)} characters, and the limit is {MAX_TOKENIZE_CHARS}"
-            raise InputError("messages" if body.prompt is None else "prompt", problem)
-        ids = tokenizer.encode(text, add_special_tokens=special, cache_salt=body.cache_salt or "")
-        spellings = list(map(tokenizer.spelling, ids)) if body.return_token_strs else None
-        limit = self._engine.info.max_model_len
-        return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": spellings}
-
-    def _detokenize(self, data: bytes) -> Json:
-        tokens, tokenizer = self._read(data, DetokenizeBody).tokens, self._model.need_tokenizer("tokens")
-        if len(tokens) > (limit := self._engine.info.max_model_len):
-            raise InputError("tokens", f"there are {len(tokens)}, and the model's context holds {limit}")
-        check_token_ids(tokens, max(tokenizer.size, self._engine.info.vocab_size), "tokens")
-        return {"prompt": tokenizer.decode(tokens)}
+    def _prepare(self, chat: ChatRequest) -> Job:
+        return prepare_chat(chat, self._model, self._engine.info)
 
     def _read(self, data: bytes, kind: type[Body]) -> Body:
         body = decode_body(data, kind)
-        if body.model:
-            self._check_name(body.model)
+        body.model = body.model or self._names[0]
+        self._check_name(body.model)
         return body
 
     def _check_name(self, name: str) -> None:

@@ -1,12 +1,16 @@
 """The grammar of a whole reply: its reasoning, then its answer or its tool calls."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from inferd.text.calls.syntax import Tools
+from inferd.text.conversation import Tool
 from inferd.text.errors import InputError
 from inferd.text.grammars.lark import Lark, either
-from inferd.text.grammars.trial import grammar_problem
+from inferd.text.grammars.schemas import Schema, members
+from inferd.text.grammars.trial import TOO_COMPLEX, grammar_problem
 from inferd.text.markup import Markup, Thinking
+from inferd.text.nesting import check_depth
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,32 @@ class Constraints:
     must_call: bool = False
     must_not_call: bool = False
     parallel_calls: bool = True
+
+
+def answer_rule(root: dict[str, Any], strict: bool, field: str) -> str:
+    """The Lark expression for an answer that is JSON of this schema, which lies at `field` in the request."""
+    check_depth(root, field)
+    schema = Schema(root, strict)
+    if problem := schema.problem():
+        raise InputError(field, problem)
+    return schema.json_rule(schema.root)
+
+
+def tool_schema(tool: Tool, field: str, forced: bool) -> Schema:
+    """What to enforce of a tool's arguments, whose schema lies at `field` in the request."""
+    root: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
+    problem = Schema(root, bool(tool.strict)).problem()
+    if not problem and root["type"] != "object":
+        problem = "the arguments must be of type object"
+    if problem and (forced or tool.strict or problem == TOO_COMPLEX):
+        raise InputError(field, problem)
+    if problem:
+        # Agents bring tools from many sources, and one loose schema should not stop the whole chat.
+        return Schema({"type": "object"})
+    known = members(root)
+    if known and known.others is False and known.required.keys() <= root.get("properties", {}).keys():
+        root["additionalProperties"] = False
+    return Schema(root, bool(tool.strict))
 
 
 def reply_grammar(markup: Markup, thinking: Thinking, wanted: Constraints) -> str | None:

@@ -60,7 +60,7 @@ def test_a_cut_off_call_is_never_reported_as_complete(scripted, syntax):
         _, _, calls, finish = both_ways(server, {"messages": ASK, "tools": TOOLS, "max_tokens": max_tokens})
         assert (calls, finish) == ([], "length")
     server.say(CALLS[syntax] + CALLS[syntax][:30])
-    assert both_ways(server, {"messages": ASK, "tools": TOOLS})[3] == "stop"
+    assert both_ways(server, {"messages": ASK, "tools": TOOLS})[3] == "length"
 
 
 def test_a_prompt_that_opens_reasoning_starts_the_reply_within_it(scripted):
@@ -90,6 +90,24 @@ def test_a_stop_string_ends_the_reply_at_its_own_token(scripted, run_tokens):
         ({"min_tokens": 8}, "XY-Z-QQ"),
     ]:
         assert server.post(COMPLETIONS, body | more)["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize("syntax", CALLS)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning_or_a_call(scripted, syntax):
+    server, thought = server_for(scripted, syntax)
+    server.say(f"{thought}Three trays.\nMore", run_tokens=3)
+    assert both_ways(server, {"messages": ASK, "stop": ["\n", "hm"]}) == ("hm 🙂", "Three trays.", [], "stop")
+    server.say(f"{thought}In K{CALLS[syntax]}")
+    expected = ("hm 🙂", "In K", [("weather", {"city": "Köln"})], "tool_calls")
+    assert both_ways(server, {"messages": ASK, "tools": TOOLS, "stop": ["Köln"]}) == expected
+
+
+def test_a_whole_number_may_be_written_as_a_float(scripted):
+    server = scripted()
+    server.say("X")
+    server.post(COMPLETIONS, {"prompt": [1.0, 2], "max_tokens": 20.0, "n": 1.0, "seed": 1e3, "top_k": 5.0})
+    (request,) = server.engine.requests
+    assert repr((list(request.prompt), request.max_tokens, request.sampling.seed)) == "([1, 2], 20, 1000)"
 
 
 def test_several_prompts_and_choices_are_numbered_and_counted(scripted):

@@ -1,4 +1,4 @@
-"""Runs a job on the engine: admission, text from tokens, stop strings and usage."""
+"""Runs a job on the engine: admission, timing and usage."""
 
 import asyncio
 import time
@@ -6,39 +6,17 @@ from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
 
+from inferd.api.core.jobs import Job
+from inferd.api.core.reading import Piece, Reader
+from inferd.api.errors import ApiError
 from inferd.api.metrics import Metrics
-from inferd.api.requests.jobs import Job
-from inferd.api.responses import ApiError
+from inferd.api.wire import Json
 from inferd.engine.client import EngineClient
-from inferd.engine.messages import Logprobs, Output, Request
-from inferd.text.detokenizer import Detokenizer, StopStrings
 from inferd.text.errors import InputError
 from inferd.text.tokenizer import Tokenizer
 
 _WORTH_SHARING_TOKENS = 256
-
-
-@dataclass
-class Piece:
-    """A stretch of one choice."""
-
-    index: int
-    first: bool
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
-    prompt_logprobs: list[Logprobs] | None = None
-    finish: str | None = None
-    stop_reason: str | int | None = None
-    """The stop string or token."""
-
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.logprobs += later.logprobs
-        self.finish, self.stop_reason = later.finish, later.stop_reason
 
 
 @dataclass
@@ -47,16 +25,9 @@ class Usage:
     completion_tokens: int = 0
     cached: Counter[str] = field(default_factory=Counter)
 
-    def body(self) -> dict[str, Any]:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": self.cached.total(),
-                "cached_tokens_by_tier": dict(+self.cached),
-            },
-        }
+    def hit_details(self) -> Json:
+        """What inferd says of a hit beside its length, in the same words in every dialect."""
+        return {"cached_tokens_by_tier": dict(+self.cached)}
 
 
 class Generator:
@@ -117,7 +88,7 @@ class Generator:
 
     async def _choice(self, job: Job, index: int, usage: Usage, arrival_s: float) -> AsyncGenerator[Piece, None]:
         request, metrics = job.requests[index], self._metrics
-        reader = _Reader(job, request, self._tokenizer)
+        reader = Reader(job, request, self._tokenizer)
         last_s, finish = None, "abort"
         try:
             async with aclosing(self._engine.generate(request)) as outputs:
@@ -149,32 +120,3 @@ class Generator:
         finally:
             metrics.finished.labels(finish).inc()
         yield piece
-
-
-class _Reader:
-    """Reads one choice token by token, so that it ends at the right one when drafts make them arrive in runs."""
-
-    def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None) -> None:
-        self.kept_tokens = 0
-        self._request = request
-        self._include_stop = job.include_stop
-        self._detokenizer = Detokenizer(tokenizer, request.prompt, job.hidden_ids) if tokenizer else None
-        self._stops = StopStrings(job.stop_strings, job.include_stop)
-
-    def read(self, output: Output, piece: Piece) -> None:
-        stops = self._stops
-        for token in output.tokens:
-            self.kept_tokens += 1
-            piece.tokens.append(token)
-            if output.finish == "stop" and token in self._request.stop_token_ids:
-                piece.stop_reason = token
-            if self._detokenizer and (piece.stop_reason is None or self._include_stop):
-                piece.text += stops.feed(self._detokenizer.add(token), self.kept_tokens > self._request.min_tokens)
-            if stops.matched:
-                break
-        piece.logprobs = (output.logprobs or [])[: len(piece.tokens)]
-        if stops.matched:
-            piece.finish, piece.stop_reason = "stop", stops.matched
-        elif output.finish:
-            piece.finish = output.finish
-            piece.text += stops.held + (self._detokenizer.rest() if self._detokenizer else "")

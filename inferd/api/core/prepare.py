@@ -1,0 +1,90 @@
+"""From a chat request to its prompt, its grammar and the job that generates its reply."""
+
+from typing import Any
+
+from inferd.api.core.jobs import Job, answer_expression, make_job
+from inferd.api.core.request import ChatRequest, Options
+from inferd.api.model import TextModel
+from inferd.engine.messages import EngineInfo
+from inferd.text.chat import Chat
+from inferd.text.conversation import Conversation
+from inferd.text.errors import InputError
+from inferd.text.grammars.constraints import Constraints, reply_grammar, tool_schema
+from inferd.text.history import template_input
+from inferd.text.nesting import check_depth
+from inferd.text.parser import ReplyParser
+
+
+def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
+    options, chat = request.options, _template_input(request, model)
+    wanted = _constraints(request, model)
+    prompt = model.need_template().prompt(
+        chat, engine.max_model_len, options.cache_salt or "", bool(options.add_special_tokens)
+    )
+    model.check_encoded(prompt.tokens, engine.vocab_size, "messages")
+    thinking = "over" if chat.continue_final_message else model.markup.thinking_after(prompt.text)
+    return make_job(
+        options,
+        model,
+        engine,
+        [prompt.tokens],
+        "messages",
+        copies=request.choices,
+        default_max_tokens=model.defaults.max_new_tokens,
+        new_parser=lambda: ReplyParser(model.markup, thinking, wanted.tools, not wanted.answer),
+        resume_points=prompt.resume_points,
+        logprobs=request.logprobs,
+        grammar=reply_grammar(model.markup, thinking, wanted),
+    )
+
+
+def chat_tokens(request: ChatRequest, model: TextModel) -> list[int]:
+    """The prompt alone, which may be longer than the model's context."""
+    text, options = model.need_template().render(_template_input(request, model)), request.options
+    return model.encode_for_counting(text, "messages", bool(options.add_special_tokens), options.cache_salt or "")
+
+
+def _template_input(request: ChatRequest, model: TextModel) -> Chat:
+    options, tools = request.options, list(request.tools.values())
+    check_depth([tool.as_sent or tool.parameters for tool in tools], "tools")
+    if options.continue_final_message and options.add_generation_prompt:
+        raise InputError("continue_final_message", "add_generation_prompt must be false with it")
+    conversation = Conversation(
+        request.messages,
+        tools,
+        _variables(options),
+        add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
+        continue_final_message=bool(options.continue_final_message),
+        forces_call=request.tool_choice.mode == "required",
+    )
+    return template_input(conversation, model.need_template().source)
+
+
+def _variables(options: Options) -> dict[str, Any]:
+    check_depth(options.chat_template_kwargs, "chat_template_kwargs")
+    variables: dict[str, Any] = {}
+    if options.reasoning_effort:
+        variables |= {
+            "reasoning_effort": options.reasoning_effort,
+            "enable_thinking": options.reasoning_effort != "none",
+        }
+    return variables | (options.chat_template_kwargs or {})
+
+
+def _constraints(request: ChatRequest, model: TextModel) -> Constraints:
+    answer, choice = answer_expression(request.answer_format, model), request.tool_choice
+    names = {tool.name for tool in request.tools.values()}
+    if len(names) < len(request.tools):
+        raise InputError("tools", "two tools have the same name")
+    if choice.names is not None:
+        if unknown := [name for name in choice.names if name not in names]:
+            raise InputError("tool_choice", f"there is no tool {unknown[0][:128]!r} in tools")
+        names = set(choice.names)
+    forced, knows_calls = choice.mode == "required", model.markup.knows_calls
+    if forced and not names:
+        raise InputError("tool_choice", "a call is required, but there are no tools")
+    if not forced and (choice.mode == "none" or not names or not knows_calls):
+        return Constraints(answer, must_not_call=bool(request.tools) and knows_calls)
+    tools = {tool.name: tool_schema(tool, field, forced) for field, tool in request.tools.items() if tool.name in names}
+    parallel = request.options.parallel_tool_calls is not False and not choice.single
+    return Constraints(answer, tools, must_call=forced, parallel_calls=parallel and knows_calls)

@@ -1,0 +1,72 @@
+"""Reads JSON from a request, and names the field when a value is wrong.
+
+As in vLLM, a value may come in another spelling, such as 20.0 for an integer.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import TypeVar
+
+import msgspec
+
+from inferd.api.core.request import TEXT_ONLY, Addressed
+from inferd.text.errors import InputError
+from inferd.text.nesting import too_deep
+
+_NULL = msgspec.Raw(b"null")
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=Addressed)
+
+
+def decode_body(data: bytes, kind: type[Body]) -> Body:
+    body = decode(data, _with_refused(kind))
+    for name in kind.refused:
+        if bytes(getattr(body, name)) not in (b"null", b"false", b'""', b"[]", b"{}"):
+            raise InputError(name, TEXT_ONLY if name == "audio" else "inferd does not support this field")
+    return body
+
+
+def decode(data: bytes | msgspec.Raw, kind: type[T], field: str = "") -> T:
+    """`field` is where `data` lies in the request."""
+    try:
+        # Without room behind it, a lone surrogate near the end would be reported as truncated input.
+        return msgspec.json.decode(bytes(data) + b" " * 6, type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, field) from None
+    except msgspec.DecodeError as error:
+        raise InputError(field or None, str(error)) from None
+    except UnicodeDecodeError:
+        raise InputError(field or None, "the JSON is not valid UTF-8") from None
+    except RecursionError:
+        raise too_deep(field or None) from None
+
+
+def convert(value: object, kind: type[T], field: str) -> T:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, field) from None
+
+
+def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
+    if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
+        bad = next(id for id in ids if not 0 <= id < vocab_size)
+        raise InputError(field, f"token id {bad} is outside the vocabulary, 0 to {vocab_size - 1}")
+
+
+@functools.cache
+def _with_refused(kind: type[Body]) -> type[Body]:
+    fields = [(name, msgspec.Raw, _NULL) for name in kind.refused]
+    return msgspec.defstruct(kind.__name__, fields, bases=(kind,), kw_only=True)  # type: ignore[return-value]
+
+
+def _invalid(error: msgspec.ValidationError, field: str) -> InputError:
+    """msgspec gives the place only as the end of its message, in the form " - at `$.messages[0].role`"."""
+    problem, found, place = str(error).rpartition(" - at `")
+    if not found:
+        problem, place = place, ""
+    place = field + place.partition("$")[2].removesuffix("`")
+    if problem.startswith("Object missing required field"):
+        problem, place = "this field is required", f"{place}.{problem.split('`')[1]}"
+    return InputError(place.lstrip(".")[:200] or None, problem[:200])

@@ -1,1 +1,0 @@
-"""Reading and checking what clients send."""

@@ -1,0 +1,45 @@
+"""A chat as its client sent it, in the terms of no API and no template."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+class Call(Struct, frozen=True):
+    name: str
+    arguments: str | dict[str, Any]
+    """An object, or the text that was sent for one, which may be broken."""
+    id: str | None = None
+
+
+class Message(Struct, frozen=True):
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    """Of the call whose result this is."""
+    name: str | None = None
+    resume_point: bool = False
+    """The client expects later prompts to share everything up to this message's end."""
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    as_sent: dict[str, Any] | None = None
+    """The tool in the form that templates take, if it came in that form. Its key order then reaches the prompt."""
+
+
+class Conversation(Struct, frozen=True):
+    messages: list[Message]
+    tools: list[Tool] = []
+    variables: dict[str, Any] = {}
+    """For the template."""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    forces_call: bool = False
