@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from inferd.engine.commands import Done, Stored, Supersede
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, needed_blocks
-from inferd.engine.scheduling.sequence import Keep, Sequence
+from inferd.engine.scheduling.sequence import Keep, Phase, Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 
@@ -62,12 +62,12 @@ class Publisher:
         self._cache.release_state(*snapshots.values())
         self._cache.slide_windows(home)
 
-    def conclude(self, seq: Sequence) -> None:
-        """The sequence ends or is preempted: stores the last snapshot within its kept tokens."""
+    def conclude(self, seq: Sequence, kept_tokens: int) -> None:
+        """The sequence ends or is preempted: stores the last snapshot within so many of its reply's tokens."""
         home, state = seq.home, self._cache.state
         if not self._cache.needs_snapshots:
             return
-        last = min(home.published_blocks, len(seq.keys))
+        last = min(home.published_blocks, (len(seq.request.prompt) + kept_tokens) // BLOCK_TOKENS)
         for blocks in (last, last - 1):
             if blocks <= home.stored_snapshot:
                 return
@@ -83,7 +83,7 @@ class Publisher:
             if seq.home.reply_snapshot:
                 blocks, slot = seq.home.reply_snapshot
                 seq.home.reply_snapshot = None
-                if blocks <= len(seq.keys) and self._store_snapshot(seq, blocks, slot, Keep.REPLY):
+                if seq.phase is not Phase.ENDED and self._store_snapshot(seq, blocks, slot, Keep.REPLY):
                     seq.home.flushed_snapshot = blocks
                 self._cache.release_state(slot)
                 return
@@ -159,7 +159,7 @@ class Publisher:
         for blocks in old:
             self._of_one_chat.pop(seq.keys[blocks - 1], None)
         for index in {index for index, _ in pieces}:
-            keys = [seq.keys[block] for group, block in sorted(pieces) if group == index and block < len(seq.keys)]
+            keys = [seq.keys[block] for group, block in sorted(pieces) if group == index]
             for key in keys:
                 self._cache.pools[index].set_valued(key, False)
             if self._transfers is not None:

@@ -39,8 +39,7 @@ class Scheduler:
 
     def stop(self, request_id: int, kept_tokens: int) -> None:
         if seq := self._sequences.get(request_id):
-            seq.keep_only(kept_tokens)
-            self._end(seq)
+            self._end(seq, kept_tokens)
             self.publisher.flush()
 
     def schedule(self) -> Batch | None:
@@ -84,7 +83,7 @@ class Scheduler:
             if seq.phase is Phase.ENDED:
                 self._move_out_if_still(seq)
             elif output and output.finish:
-                self._end(seq)
+                self._end(seq, seq.generated)
         self.publisher.flush()
         return outputs
 
@@ -120,7 +119,7 @@ class Scheduler:
         if any(seq.load for seq in self.admission.running):
             return False
         victim = self.admission.running[-1]
-        self.publisher.conclude(victim)
+        self.publisher.conclude(victim, victim.generated)
         self.admission.requeue(victim)
         self._preemptions += 1
         return True
@@ -173,11 +172,11 @@ class Scheduler:
             output.logprobs = _trimmed(logprobs[: len(output.tokens)], request.logprobs)
         return output
 
-    def _end(self, seq: Sequence) -> None:
+    def _end(self, seq: Sequence, kept_tokens: int) -> None:
         del self._sequences[seq.request.id]
         computing = seq.phase in (Phase.PREFILL, Phase.DECODE)
         if computing:
-            self.publisher.conclude(seq)
+            self.publisher.conclude(seq, kept_tokens)
         else:
             self.admission.withdraw(seq)
         seq.phase = Phase.ENDED

@@ -99,7 +99,7 @@ class Sequence:
         self.phase = Phase.WAITING
         self.tokens = packed(request.prompt)
         self.keys: list[bytes] = []
-        """One for each whole block of `tokens`."""
+        """One for each whole block of `tokens`. Both only grow, as steps and transfers under way refer to them."""
         self._root = root
         self.extend_keys()
 
@@ -159,7 +159,3 @@ class Sequence:
         except GrammarError as error:
             self.error = str(error)
             return None
-
-    def keep_only(self, generated: int) -> None:
-        del self.tokens[len(self.request.prompt) + generated :]
-        del self.keys[len(self.tokens) // BLOCK_TOKENS :]

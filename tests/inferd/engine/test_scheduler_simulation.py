@@ -13,7 +13,7 @@ from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
-from inferd.models.cache_groups import AttentionGroup, StateGroup
+from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, StateGroup
 from tests.support.simulated_device import SimulatedDevice, SimulatedKvd, continuation
 
 PAGED = AttentionGroup("attention", 1, 1, 1, 16, 1.0)
@@ -21,39 +21,62 @@ WINDOW = AttentionGroup("sliding", 1, 1, 1, 16, 1.0, window=100)
 DRAFTS = AttentionGroup("mtp", 1, 1, 1, 16, 1.0, drafts=True)
 STATE = StateGroup("state", 1, 1, 1, 16, 16, 4)
 MODELS = {"paged": [PAGED], "hybrid": [PAGED, STATE], "drafting": [PAGED, STATE, DRAFTS], "window": [WINDOW, PAGED]}
-MAX_LEN = 700
+SITUATIONS = [(phase, "with a reply") for phase in ("loading", "waiting", "prefill")]
+
+
+def near_a_block_edge(random, length, most):
+    """Faults gather where a block ends, so every other length is moved to within two tokens of such a place."""
+    if random.random() < 0.5:
+        length += -length % BLOCK_TOKENS + random.randint(-2, 2)
+    return min(length, most)
+
+
+def situation(seq):
+    return seq.phase.name.lower(), "with a reply" if seq.generated else "without a reply"
 
 
 def simulate(groups, seed):
     random = Random(seed)
-    limits = Limits(MAX_LEN, random.randint(1, 6), random.choice([24, 64, 100, 256, 2048]), 3 * (DRAFTS in groups))
+    # In a crowded run, short prompts with long replies keep preempting one another, and come back from kvd.
+    crowded = seed % 3 == 0
+    max_len, seqs = (250, 3) if crowded else (700, random.randint(1, 6))
+    new_tokens, reply_tokens = ([20, 60], [130, 190]) if crowded else ([0, 5, 64, 120, 300], [1, 10, 90, 150])
+    limits = Limits(max_len, seqs, random.choice([24, 64, 100, 256, 2048]), 3 * (DRAFTS in groups))
     least = {"state": limits.max_seqs + 2, "window": WINDOW.window_blocks + 7}
-    units = [least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) for group in groups]
+    units = [least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) * (not crowded) for group in groups]
     device = SimulatedDevice(groups, random)
     kvd = SimulatedKvd(device, random, fault_rate=random.choice([0, 0.3]))
     transfers = Transfers(kvd.send, 1) if random.random() < 0.8 else None
     scheduler = Scheduler(limits, Cache(groups, units), transfers)
     texts, replies, open_requests, ids = [[1]], {}, {}, itertools.count()
-    finished_steps, unsent = [], 14
+    finished_steps, unsent, stops = [], 4 if crowded else 10, Counter()
+    # Some situations last for a moment only, so a crowded run stops whatever request is in one of them.
+    hunted = SITUATIONS[seed // 3 % 3] if crowded else None
+
+    def stop(seq):
+        del open_requests[seq.request.id]
+        stops[situation(seq)] += 1
+        dropped_tokens = random.choice([0, 1, 2, 3, BLOCK_TOKENS, 2 * BLOCK_TOKENS])
+        scheduler.stop(seq.request.id, max(0, len(replies[seq.request.id]) - dropped_tokens))
 
     for _ in range(100_000):
+        for seq in [seq for seq in open_requests.values() if situation(seq) == hunted and random.random() < 0.7]:
+            stop(seq)
         event = random.random()
         if event < 0.03 and unsent:
             unsent -= 1
-            known = random.choice(texts)
+            known = [1] if crowded else random.choice(texts)
             prompt = known[: random.choice([len(known), random.randint(1, len(known))])]
-            prompt = (prompt + [random.randrange(251) for _ in range(random.choice([0, 5, 64, 120, 300]))])[
-                : MAX_LEN - 1
-            ]
+            length = near_a_block_edge(random, len(prompt) + random.choice(new_tokens), max_len - 1)
+            prompt = (prompt + [random.randrange(251) for _ in range(length)])[:length]
             points = random.choice([None, [random.randint(0, len(prompt)) for _ in range(2)]])
-            max_tokens = min(random.choice([1, 10, 90, 150]), MAX_LEN - len(prompt))
-            request = Request(id=next(ids), prompt=prompt, max_tokens=max_tokens, resume_points=points)
-            open_requests[request.id], replies[request.id] = request, []
+            max_tokens = near_a_block_edge(random, length + random.choice(reply_tokens), max_len) - length
+            request = Request(id=next(ids), prompt=prompt, max_tokens=max(1, max_tokens), resume_points=points)
+            open_requests[request.id], replies[request.id] = Sequence(request, bytes(16), None), []
             texts.append(prompt + continuation(prompt, max_tokens))
-            scheduler.add(Sequence(request, bytes(16), None))
-        elif 0.03 < event < 0.0315 and open_requests:
-            request = open_requests.pop(random.choice(list(open_requests)))
-            scheduler.stop(request.id, max(0, len(replies[request.id]) - random.randint(0, 3)))
+            scheduler.add(open_requests[request.id])
+        elif 0.03 < event < 0.0315 and open_requests and not crowded:
+            stop(random.choice(list(open_requests.values())))
         elif 0.04 < event < 0.043:
             for pool in scheduler.cache.pools:
                 pool.forget()
@@ -77,12 +100,12 @@ def simulate(groups, seed):
     assert scheduler.is_idle and not open_requests, stats
     assert not any(stats.units_in_use.values()) and not kvd.matches
     events = {"preemptions": stats.preemptions, "failed_loads": stats.failed_loads, "mixed_steps": device.mixed_steps}
-    return Counter(stats.cached_tokens | events)
+    return Counter(stats.cached_tokens | events) + stops
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_answers_are_right_and_nothing_leaks(model):
     seen = sum(
-        (simulate(MODELS[model], seed) for seed in range(int(os.environ.get("SIMULATION_SEEDS", 30)))), Counter()
+        (simulate(MODELS[model], seed) for seed in range(int(os.environ.get("SIMULATION_SEEDS", 36)))), Counter()
     )
-    assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads", "mixed_steps")), seen
+    assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads", "mixed_steps", *SITUATIONS)), seen
