@@ -45,6 +45,10 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     resume_points: list[int] | None = None
     """Prompt lengths that later prompts are likely to share, such as the start of the generation prompt.
     A snapshot is kept at the last block boundary at or before each. None means the prompt's end."""
+    shared_points: list[int] = []
+    """Prompt lengths that other chats are likely to share, such as the end of the system prompt with its tools."""
+    priority: int = 0
+    """Lower goes first, and is preempted last."""
     logprobs: int | None = None
     """How many alternatives to report beside each generated token."""
     prompt_logprobs: int | None = None
@@ -80,6 +84,16 @@ class Logprobs(msgspec.Struct, array_like=True):
     top_values: list[float]
 
 
+HitReason = Literal["complete", "new_text", "no_snapshot", "failed_load", "kvd_absent", "prompt_logprobs"]
+
+
+class HitEnd(msgspec.Struct, array_like=True):
+    reason: HitReason
+    """Why the hit is no longer than it is."""
+    known_tokens: int
+    """The longest known prefix, in whole blocks. The prompt leaves what is known within the block after it."""
+
+
 class Output(msgspec.Struct, omit_defaults=True):
     id: int
     tokens: list[int]
@@ -91,6 +105,8 @@ class Output(msgspec.Struct, omit_defaults=True):
     """In the first output: one for each prompt token but the first."""
     cached: dict[str, int] | None = None
     """In the first output: the prompt tokens that were not computed, by tier (gpu, ram, disk, remote)."""
+    hit_end: HitEnd | None = None
+    """In the first output."""
 
 
 class Outputs(msgspec.Struct, tag=True):

@@ -2,16 +2,20 @@
 
 import bisect
 import itertools
+import operator
 from collections import Counter, deque
 
 from inferd.engine.commands import CancelLoad, Done, Join, Release
+from inferd.engine.messages import HitEnd, HitReason
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, held_ranges, tokens_by_tier
-from inferd.engine.scheduling.publisher import SNAPSHOT_PERIOD_BLOCKS, Publisher
-from inferd.engine.scheduling.sequence import Keep, Phase, Sequence
+from inferd.engine.scheduling.publisher import Publisher
+from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.engine.scheduling.snapshots import Keep
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 
+_PRIORITY = operator.attrgetter("request.priority")
 _LOOK_AHEAD = 64
 _LOAD_ATTEMPTS = 3
 """After so many failed loads a sequence uses the device's cache alone."""
@@ -25,13 +29,16 @@ class Admission:
         self._free_rows = list(range(rows, 0, -1))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first."""
+        """Like `waiting`, by priority and then the oldest first."""
         self.cached_tokens: Counter[str] = Counter()
         self.lookup_stops: Counter[str] = Counter()
         self.failed_loads = 0
 
+    def enqueue(self, seq: Sequence) -> None:
+        bisect.insort(self.waiting, seq, key=_PRIORITY)
+
     def admit(self) -> None:
-        """In order of arrival. A lookup starts only once there is room, so that its leases are short."""
+        """In the queue's order. A lookup starts only once there is room, so that its leases are short."""
         promised = [0] * len(self._cache.pools)
         looking = 0
         for seq in list(itertools.islice(self.waiting, _LOOK_AHEAD)):
@@ -69,7 +76,7 @@ class Admission:
     def requeue(self, seq: Sequence) -> None:
         self.move_out(seq)
         seq.phase = Phase.WAITING
-        self.waiting.appendleft(seq)
+        bisect.insort_left(self.waiting, seq, key=_PRIORITY)
 
     def _fits(self, demand: list[int], promised: list[int]) -> bool:
         for index, pool in enumerate(self._cache.pools):
@@ -91,7 +98,7 @@ class Admission:
                 continue
             shared = bisect.bisect(range(most), False, key=lambda block: keys[block] != other.keys[block])
             if other.home.computed < shared * BLOCK_TOKENS < len(other.tokens):
-                other.home.want_snapshot(shared, Keep.FORK)
+                other.snapshots.want(shared, Keep.FORK)
                 return True
         return False
 
@@ -118,7 +125,7 @@ class Admission:
 
     def _move_in(self, seq: Sequence, hit: Hit) -> None:
         self.waiting.remove(seq)
-        self.running.append(seq)
+        bisect.insort(self.running, seq, key=_PRIORITY)
         loads = self._cache.move_in(seq, hit, self._free_rows.pop())
         if not any(loads):
             self._start(seq, hit)
@@ -158,10 +165,9 @@ class Admission:
         if seq.cached is None:
             seq.cached = tokens_by_tier(self._cache.groups, hit)
             self.cached_tokens.update(seq.cached)
-            self.lookup_stops[self._why_it_stopped(seq, hit)] += 1
+            seq.hit_end = HitEnd(self._why_it_stopped(seq, hit), hit.fork * BLOCK_TOKENS)
+            self.lookup_stops[seq.hit_end.reason] += 1
         self._forget_lookup(seq)
-        if self._cache.needs_snapshots:
-            self._plan_snapshots(seq, hit)
 
         draft_page = 0
         if self._cache.drafts is not None and hit.blocks:
@@ -181,19 +187,7 @@ class Admission:
             draft_page=draft_page,
         )
 
-    def _plan_snapshots(self, seq: Sequence, hit: Hit) -> None:
-        home, transfers = seq.home, self._transfers
-        home.want_snapshot(len(seq.keys), Keep.REPLY)
-        home.want_snapshot(hit.fork, Keep.FORK)
-        for blocks in range(0, len(seq.keys) + 1, SNAPSHOT_PERIOD_BLOCKS):
-            home.want_snapshot(blocks, Keep.PERIODIC)
-        for blocks in seq.resume_blocks:
-            home.want_snapshot(blocks, Keep.RESUME_POINT)
-            if blocks < hit.blocks and transfers is not None:
-                # Counts as a use, so that the last user message's snapshot outlives a tool loop.
-                transfers.lookup(seq.keys[:blocks], [], lambda done: transfers.send(Release(done.id)))
-
-    def _why_it_stopped(self, seq: Sequence, hit: Hit) -> str:
+    def _why_it_stopped(self, seq: Sequence, hit: Hit) -> HitReason:
         if seq.scores_prompt:
             return "prompt_logprobs"
         if hit.blocks == len(hit.units[0]):

@@ -96,8 +96,10 @@ class Batcher:
     def prefill(self, more_will_come_free: bool) -> Batch | None:
         budget = self._limits.max_batched_tokens
         ready = [seq for seq in self._running if seq.phase is Phase.PREFILL]
-        # A hit's few tokens go ahead of a long cold prompt. Otherwise the oldest goes first.
-        ready.sort(key=lambda seq: len(seq.tokens) - seq.home.computed - seq.home.ahead > budget // 8)
+        # Within a priority, a hit's few tokens go ahead of a long cold prompt. Otherwise the oldest goes first.
+        ready.sort(
+            key=lambda seq: (seq.request.priority, len(seq.tokens) - seq.home.computed - seq.home.ahead > budget // 8)
+        )
         step = Prefill(joins=[], chunks=[])
         entries = []
         for seq in ready:
@@ -130,7 +132,7 @@ class Batcher:
     def _chunk(self, seq: Sequence, budget: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
         home = seq.home
         start = home.computed + home.ahead
-        tail = next((tail for tail in seq.tails if tail > start), len(seq.tokens))
+        tail = next((tail for tail in seq.snapshots.tails if tail > start), len(seq.tokens))
         end = min(tail, start + budget)
         if end > (reach := self._cache.reach(home)):
             if reach <= start:
@@ -145,13 +147,12 @@ class Batcher:
 
         entry = Entry(seq, 0)
         if self._cache.state is not None:
-            for blocks in sorted(home.wanted_snapshots):
-                if not start < blocks * BLOCK_TOKENS <= end:
-                    continue
+            for blocks in seq.snapshots.within(start, end):
                 if slot := self._snapshot_slot():
                     entry.snapshots[blocks] = slot
                 elif more_will_come_free or entry.snapshots or step.chunks or self._publisher.is_storing:
                     end = (blocks - 1) * BLOCK_TOKENS
+                    break
         if end <= start:
             return None
         entry.tokens, entry.samples = end - start, end == len(seq.tokens)

@@ -1,17 +1,14 @@
 """Makes finished blocks and snapshots findable on the device, and stores them in kvd."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
 
-from inferd.engine.commands import Done, Stored, Supersede
+from inferd.engine.commands import Done, Release, Stored, Supersede
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, needed_blocks
-from inferd.engine.scheduling.sequence import Keep, Phase, Sequence
+from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.engine.scheduling.snapshots import Keep, Lineage, Snapshot
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
-
-SNAPSHOT_PERIOD_BLOCKS = 8192 // BLOCK_TOKENS
-_REMEMBERED_SNAPSHOTS = 1 << 16
 
 
 class Publisher:
@@ -21,8 +18,7 @@ class Publisher:
         self._items: list[Stored] = []
         self._owners: set[Sequence] = set()
         self.stores_under_way: set[int] = set()
-        self._of_one_chat: OrderedDict[bytes, bool] = OrderedDict()
-        """Snapshots that only one chat is known to need, and whether a request has resumed from each."""
+        self._lineage = Lineage(max(1, *(group.window_blocks for group in cache.groups)))
 
     @property
     def is_storing(self) -> bool:
@@ -37,8 +33,11 @@ class Publisher:
                 for block in needed_blocks(group, hit.blocks):
                     if own[block] and not tiers[block]:
                         self._store(seq, index, block, own[block])
-        if hit.blocks and self._cache.needs_snapshots:
-            self._retire_older(seq, hit.blocks)
+        if self._cache.needs_snapshots:
+            seq.snapshots.begin(len(seq.keys), hit.fork)
+            if hit.blocks:
+                self._supersede(seq, self._lineage.resumed(seq.keys, hit.blocks, hit.fork, seq.snapshots))
+                self._renew(seq, hit.blocks)
 
     def publish_pages(self, seq: Sequence, group: int, blocks: list[int]) -> None:
         pages, keys = seq.home.pages[group], seq.keys
@@ -106,9 +105,7 @@ class Publisher:
 
     def _at_boundary(self, seq: Sequence, blocks: int, slot: int) -> None:
         home = seq.home
-        why = home.wanted_snapshots.pop(blocks, Keep.REPLY)
-        if blocks % SNAPSHOT_PERIOD_BLOCKS == 0:
-            why = max(why, Keep.PERIODIC)
+        why = seq.snapshots.reason(blocks)
         if slot:
             assert self._cache.state is not None
             self._cache.pools[self._cache.state].publish(slot, seq.keys[blocks - 1])
@@ -128,38 +125,36 @@ class Publisher:
             return False
         for index, block, unit in pieces:
             self._cache.pools[index].set_valued(seq.keys[block], True)
-            self._store(seq, index, block, unit, priority=int(why in (Keep.RESUME_POINT, Keep.FORK)))
+            self._store(seq, index, block, unit, why.priority)
         home.stored_snapshot = blocks
-        if why <= Keep.RESUME_POINT:
-            self._of_one_chat.setdefault(seq.keys[blocks - 1], False)
-            if len(self._of_one_chat) > _REMEMBERED_SNAPSHOTS:
-                self._of_one_chat.popitem(last=False)
-        if home.flushed_snapshot:
-            self._supersede(seq, [home.flushed_snapshot], [blocks])
-            home.flushed_snapshot = 0
+        early = self._lineage.withdraw(seq.keys, home.flushed_snapshot) if home.flushed_snapshot else []
+        home.flushed_snapshot = 0
+        self._lineage.made(seq.keys, blocks, why)
+        self._supersede(seq, early)
         return True
 
-    def _retire_older(self, seq: Sequence, resumed_at: int) -> None:
-        """A chat that resumes from a snapshot has no more use for its earlier ones, its resume points aside."""
-        key = seq.keys[resumed_at - 1]
-        if self._of_one_chat.get(key):
-            del self._of_one_chat[key]  # A second user: it is a fork.
-        elif key in self._of_one_chat:
-            self._of_one_chat[key] = True
-        known = [blocks for blocks in range(1, resumed_at) if seq.keys[blocks - 1] in self._of_one_chat]
-        kept = [resumed_at, *seq.resume_blocks]
-        self._supersede(seq, [blocks for blocks in known if blocks not in kept], kept)
-        for blocks in kept:
+    def _renew(self, seq: Sequence, resumed_at: int) -> None:
+        """A request's marks count as used, so that the last user message's snapshot outlives a tool loop."""
+        transfers = self._transfers
+        for blocks in (resumed_at, *seq.snapshots.marks):
             for index, block in self._snapshot_pieces(blocks):
                 self._cache.pools[index].set_valued(seq.keys[block], True)
+            if blocks < resumed_at and transfers is not None:
+                transfers.lookup(seq.keys[:blocks], [], lambda done: transfers.send(Release(done.id)))
 
-    def _supersede(self, seq: Sequence, old: list[int], kept: list[int]) -> None:
-        pieces = {piece for blocks in old for piece in self._snapshot_pieces(blocks)}
-        pieces -= {piece for blocks in kept for piece in self._snapshot_pieces(blocks)}
-        for blocks in old:
-            self._of_one_chat.pop(seq.keys[blocks - 1], None)
+    def _supersede(self, seq: Sequence, dead: list[Snapshot]) -> None:
+        """Puts them first in eviction, but for the blocks of a window that the sequence's own snapshots have too."""
+        if not dead:
+            return
+        pieces = {
+            (index, snapshot.last_keys[block - snapshot.blocks])
+            for snapshot in dead
+            for index, block in self._snapshot_pieces(snapshot.blocks)
+        }
+        for blocks in (*self._lineage.kept(seq.keys), *seq.snapshots.marks):
+            pieces -= {(index, seq.keys[block]) for index, block in self._snapshot_pieces(blocks)}
         for index in {index for index, _ in pieces}:
-            keys = [seq.keys[block] for group, block in sorted(pieces) if group == index]
+            keys = sorted(key for group, key in pieces if group == index)
             for key in keys:
                 self._cache.pools[index].set_valued(key, False)
             if self._transfers is not None:

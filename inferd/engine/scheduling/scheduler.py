@@ -35,7 +35,7 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         self._sequences[seq.request.id] = seq
-        self.admission.waiting.append(seq)
+        self.admission.enqueue(seq)
 
     def stop(self, request_id: int, kept_tokens: int) -> None:
         if seq := self._sequences.get(request_id):
@@ -113,7 +113,7 @@ class Scheduler:
         return self._batcher.prefill(more_will_come_free=prefilling) or self._batcher.decode()
 
     def _make_room(self) -> bool:
-        """Preempts the youngest sequence, but only when nothing under way will free a page."""
+        """Preempts the youngest sequence of the last priority, but only when nothing under way will free a page."""
         if not self._batcher.short_of_pages or self.in_flight or self.publisher.is_storing:
             return False
         if any(seq.load for seq in self.admission.running):
@@ -149,7 +149,7 @@ class Scheduler:
         request = seq.request
         output = Output(request.id, [])
         if not seq.generated:
-            output.cached = seq.cached
+            output.cached, output.hit_end = seq.cached, seq.hit_end
             output.prompt_logprobs = seq.prompt_logprobs if seq.scores_prompt else None
         for token in tokens:
             seq.tokens.append(token)

@@ -7,7 +7,8 @@ import secrets
 import numpy as np
 
 from inferd.engine.commands import Join
-from inferd.engine.messages import Logprobs, Request, packed
+from inferd.engine.messages import HitEnd, Logprobs, Request, packed
+from inferd.engine.scheduling.snapshots import SnapshotPlan
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammar import GrammarError, Matcher
 from kvd.client import KEY_BYTES, chain_keys
@@ -19,18 +20,6 @@ class Phase(enum.Enum):
     PREFILL = enum.auto()
     DECODE = enum.auto()
     ENDED = enum.auto()
-
-
-class Keep(enum.IntEnum):
-    """Why a snapshot is taken, from the weakest reason to the strongest."""
-
-    REPLY = enum.auto()
-    """The newest boundary. It is stored only if the reply ends before the next."""
-    RESUME_POINT = enum.auto()
-    """Likely to be needed until the chat has moved on."""
-    PERIODIC = enum.auto()
-    FORK = enum.auto()
-    """Several prompts are known to share the prefix."""
 
 
 class Residence:
@@ -57,8 +46,6 @@ class Residence:
         self.tainted_block = -1
         """The MTP block whose first entry lacked its hidden state."""
 
-        self.wanted_snapshots: dict[int, Keep] = {}
-        """By block count."""
         self.stored_snapshot = 0
         self.reply_snapshot: tuple[int, int] | None = None
         """(block count, slot): held, and not yet stored."""
@@ -75,10 +62,6 @@ class Residence:
         """`set_page` for a whole hit, in a group that has no pages yet."""
         self.pages[group] = [0] * start + pages
         self.table_edits.update(zip(zip(itertools.repeat(group), itertools.count(start)), pages, strict=False))
-
-    def want_snapshot(self, blocks: int, why: Keep) -> None:
-        if blocks * BLOCK_TOKENS > self.computed + self.ahead:
-            self.wanted_snapshots[blocks] = max(why, self.wanted_snapshots.get(blocks, why))
 
     def take_table_edits(self) -> list[tuple[int, int, int, int]]:
         edits = [(group, self.row, block, page) for (group, block), page in self.table_edits.items()]
@@ -102,6 +85,7 @@ class Sequence:
         """One for each whole block of `tokens`. Both only grow, as steps and transfers under way refer to them."""
         self._root = root
         self.extend_keys()
+        self.snapshots = SnapshotPlan(request)
 
         self.lookup: int | None = None
         self.tiers: list[bytes] | None = None
@@ -110,6 +94,7 @@ class Sequence:
         self.failed_loads = 0
         self.stores_under_way = 0
         self.cached: dict[str, int] | None = None
+        self.hit_end: HitEnd | None = None
         self.prompt_logprobs: list[Logprobs] = []
 
     @property
@@ -124,22 +109,6 @@ class Sequence:
     def resumable_keys(self) -> list[bytes]:
         """The blocks that a hit may cover. The last token is always computed, as it gives the logits."""
         return [] if self.scores_prompt else self.keys[: (len(self.tokens) - 1) // BLOCK_TOKENS]
-
-    @property
-    def resume_blocks(self) -> list[int]:
-        """The block counts at which later prompts are likely to resume."""
-        last = len(self.request.prompt) - 1
-        points = [last] if self.request.resume_points is None else self.request.resume_points
-        return sorted({min(point, last) // BLOCK_TOKENS for point in points} - {0})
-
-    @property
-    def tails(self) -> list[int]:
-        """The positions at which a repeat of this prompt may resume, ascending. A chunk starts at each of them.
-
-        The repeat then launches the same kernels on the same shapes, so that it agrees with this run to the bit.
-        """
-        last = (len(self.request.prompt) - 1) // BLOCK_TOKENS
-        return [blocks * BLOCK_TOKENS for blocks in (*self.resume_blocks[-1:], last)]
 
     def parent_key(self, block: int) -> bytes:
         return self.keys[block - 1] if block else self._root

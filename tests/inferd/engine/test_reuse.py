@@ -5,7 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from inferd.engine.scheduling import admission, publisher
+from inferd.engine.scheduling import snapshots
 from tests.support import tiny
 from tests.support.engine import running
 
@@ -73,8 +73,7 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once(model):
 
 
 def test_a_long_prompt_leaves_snapshots_on_its_way(model, monkeypatch):
-    for module in (admission, publisher):
-        monkeypatch.setattr(module, "SNAPSHOT_PERIOD_BLOCKS", 4)
+    monkeypatch.setattr(snapshots, "PERIOD_BLOCKS", 4)
     _, driver = model
     prompt = tiny.prompt(4, 900)
     driver.generate(prompt, 1)

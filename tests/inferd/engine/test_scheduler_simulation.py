@@ -43,7 +43,9 @@ def simulate(groups, seed):
     new_tokens, reply_tokens = ([20, 60], [130, 190]) if crowded else ([0, 5, 64, 120, 300], [1, 10, 90, 150])
     limits = Limits(max_len, seqs, random.choice([24, 64, 100, 256, 2048]), 3 * (DRAFTS in groups))
     least = {"state": limits.max_seqs + 2, "window": WINDOW.window_blocks + 7}
-    units = [least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) * (not crowded) for group in groups]
+    units = [
+        least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) * (not crowded) for group in groups
+    ]
     device = SimulatedDevice(groups, random)
     kvd = SimulatedKvd(device, random, fault_rate=random.choice([0, 0.3]))
     transfers = Transfers(kvd.send, 1) if random.random() < 0.8 else None
@@ -72,6 +74,8 @@ def simulate(groups, seed):
             points = random.choice([None, [random.randint(0, len(prompt)) for _ in range(2)]])
             max_tokens = near_a_block_edge(random, length + random.choice(reply_tokens), max_len) - length
             request = Request(id=next(ids), prompt=prompt, max_tokens=max(1, max_tokens), resume_points=points)
+            request.shared_points = random.choice([[], [random.randint(0, len(prompt))]])
+            request.priority = random.choice([0, 0, -1, 1])
             open_requests[request.id], replies[request.id] = Sequence(request, bytes(16), None), []
             texts.append(prompt + continuation(prompt, max_tokens))
             scheduler.add(open_requests[request.id])
