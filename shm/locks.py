@@ -26,6 +26,9 @@ class FileLock:
             os.close(self._fd)
             raise
 
+    def write(self, data: bytes) -> None:
+        os.pwrite(self._fd, data, 0)
+
     @property
     def in_place(self) -> bool:
         """False once the file was removed or replaced; others then no longer see this lock."""

@@ -12,7 +12,7 @@ from shm import numa
 from shm.errors import PoolError
 from shm.headers import PAGE_BYTES
 
-_NAME = re.compile(r"segment-([0-9]{1,3})(?:-node([0-9]{1,4}))?")
+_NAME = re.compile(r"segment-(0|[0-9]{1,3}-node[0-9]{1,4})")
 _MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -79,12 +79,19 @@ def existing_segments(directory: Path) -> list[Path]:
     return sorted(path for path in directory.iterdir() if _NAME.fullmatch(path.name))
 
 
+def file_of(segment: Path) -> Path:
+    """The file on a hugetlbfs, for a link that `open_segments` made. For anything else, the path itself."""
+    if segment.is_symlink() and re.fullmatch(rf"kvd-[0-9a-f]{{16}}-{segment.name}", segment.readlink().name):
+        return segment.parent / segment.readlink()
+    return segment
+
+
 class Segment:
     """`reserved_bytes` from the start have pages behind them, so that touching those cannot fail."""
 
     def __init__(self, path: Path, size_bytes: int, node: int) -> None:
         self.path, self.size_bytes, self.node = path, size_bytes, node
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o660)
+        self._fd = os.open(file_of(path), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o660)
         found = os.fstat(self._fd)
         self.kept_bytes = found.st_size  # what an earlier daemon may have filled
         self.reserved_bytes = found.st_size if found.st_blocks * 512 >= found.st_size else 0
@@ -169,9 +176,8 @@ def remove_segments(directory: Path) -> int:
     """Returns the bytes that they took. The kernel frees those once no client maps them."""
     freed = 0
     for path in existing_segments(directory):
-        target = path.resolve()
-        if target.exists() and (not path.is_symlink() or mount_of(target)[0] == "hugetlbfs"):
-            freed += target.stat().st_blocks * 512
-            target.unlink()
+        with contextlib.suppress(FileNotFoundError):
+            freed += file_of(path).lstat().st_blocks * 512
+            file_of(path).unlink()
         path.unlink(missing_ok=True)
     return freed

@@ -14,6 +14,7 @@ from kvd.errors import KvdError
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "kvd-private-"
+_MARK = "kvd.private"  # Only a folder that holds this file is ever taken for abandoned.
 _MIN_BYTES = 1 << 20
 _FREEING_S = 5.0
 
@@ -32,6 +33,7 @@ class PrivateDaemon:
             # Locked before it gets its name, or another process might take it for abandoned.
             unnamed = Path(tempfile.mkdtemp(prefix="kvd-new-", dir=SHARED_MEMORY))
             self._lock = _lock(unnamed)
+            (unnamed / _MARK).touch(0o600)
             self.directory = unnamed.rename(SHARED_MEMORY / (_PREFIX + unnamed.name.removeprefix("kvd-new-")))
         except OSError as error:
             raise KvdError(str(error)) from None
@@ -73,7 +75,7 @@ def _remove_abandoned() -> bool:
     removed = False
     for directory in SHARED_MEMORY.glob(_PREFIX + "*"):
         try:
-            if directory.lstat().st_uid == os.geteuid():
+            if directory.lstat().st_uid == os.geteuid() and (directory / _MARK).exists():
                 os.close(_lock(directory))
                 shutil.rmtree(directory, ignore_errors=True)
                 removed = True

@@ -1,23 +1,50 @@
 """The daemon's directory: who owns it, and what lies in it."""
 
+import contextlib
 import os
-import shutil
+import re
+import stat
 from pathlib import Path
 
+from kvd import ownership
 from kvd.errors import KvdError
 from kvd.protocol import socket_path
 from shm.locks import FileLock
-from shm.segments import remove_segments
+from shm.segments import existing_segments, file_of, remove_segments
 
 HEADERS, CELLS, CLIENTS = "headers", "cells", "clients"
 GROUP_FILES = ("groups", "groups.copy")
+CLIENT_LOCK_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})")
 _LOCK = "kvd.lock"
+_TABLE_FILES = (HEADERS, CELLS, *GROUP_FILES, *(f"{name}.new" for name in GROUP_FILES))
+_SIGNATURE = re.compile(rb'kvdtable|[0-9a-f]{8} \{"type":"(group|rule)"')  # of the headers, or of a groups file
+_CLIENTS_MODE = 0o2770  # lock files take the group of the service, so that the daemon can open them
 _MAX_SOCKET_PATH_BYTES = 107
 
 
+def check(directory: Path) -> None:
+    """Raises KvdError if serving or purging here would change something that kvd did not make."""
+    if not directory.is_dir():
+        return
+    files = [*(directory / name for name in _TABLE_FILES), *map(file_of, existing_segments(directory))]
+    socket, clients = socket_path(directory), directory / CLIENTS
+    if os.path.lexists(socket) and not stat.S_ISSOCK(socket.lstat().st_mode):
+        raise ownership.NotOurs(socket)
+    if os.path.lexists(clients):
+        mode = clients.lstat().st_mode
+        if not stat.S_ISDIR(mode):
+            raise ownership.NotOurs(clients)
+        # A copied or restored pool may have another mode. Without a pool, only the mode tells whose it is.
+        expected = stat.S_IMODE(mode) == _CLIENTS_MODE or any(map(os.path.lexists, (directory / _LOCK, *files)))
+        if not expected or not all(CLIENT_LOCK_NAME.fullmatch(name) for name in os.listdir(clients)):
+            raise ownership.NotOurs(clients)
+    ownership.check_files(directory / _LOCK, files, _SIGNATURE)
+
+
 def _lock(directory: Path) -> FileLock:
+    check(directory)
     try:
-        return FileLock(directory / _LOCK)
+        return ownership.lock_and_mark(directory / _LOCK)
     except BlockingIOError:
         raise KvdError(f"a kvd is running in {directory}; stop it first, or use another --dir") from None
 
@@ -33,27 +60,26 @@ def claim(directory: Path) -> FileLock:
     lock = _lock(directory)
     clients = directory / CLIENTS
     clients.mkdir(exist_ok=True)
-    if clients.stat().st_mode & 0o7777 != 0o2770:
-        clients.chmod(0o2770)  # lock files take the group of the service, so that the daemon can open them
+    if stat.S_IMODE(clients.stat().st_mode) != _CLIENTS_MODE:
+        clients.chmod(_CLIENTS_MODE)
     return lock
 
 
 def purge(directory: Path) -> int:
     """Remove a stopped daemon's files, and return the bytes that this frees."""
     try:
-        lock = _lock(directory)
-        try:
+        with contextlib.closing(_lock(directory)) as lock:
             freed = 0
             # The table goes first: segments without it are empty, whereas it would describe bytes that are gone.
-            for name in (HEADERS, CELLS, *GROUP_FILES, socket_path(directory).name):
-                for path in filter(os.path.lexists, (directory / name, directory / f"{name}.new")):
-                    freed += path.lstat().st_blocks * 512
-                    path.unlink()
+            for path in filter(os.path.lexists, [*(directory / name for name in _TABLE_FILES), socket_path(directory)]):
+                freed += path.lstat().st_blocks * 512
+                path.unlink()
             freed += remove_segments(directory)
-            shutil.rmtree(directory / CLIENTS, ignore_errors=True)
+            with contextlib.suppress(OSError):  # It may be absent, and a live client may be locking a new file.
+                for path in (directory / CLIENTS).iterdir():
+                    path.unlink()
+                (directory / CLIENTS).rmdir()
             lock.path.unlink()
             return freed
-        finally:
-            lock.close()
     except OSError as error:
         raise KvdError(f"cannot purge {directory}: {error.strerror}") from None

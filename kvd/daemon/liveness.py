@@ -1,15 +1,13 @@
 """Which clients live, according to their lock files."""
 
 import contextlib
-import re
 import time
 from pathlib import Path
 
-from kvd.daemon.directory import CLIENTS
+from kvd.daemon.directory import CLIENT_LOCK_NAME, CLIENTS
 from kvd.protocol import client_lock_path
 from shm.locks import LockProbe
 
-_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})")
 _LITTER_S = 10.0  # a younger file's owner may be just about to lock it
 
 
@@ -38,7 +36,8 @@ class Liveness:
         teams = {}
         with contextlib.suppress(OSError):
             for path in list((self._directory / CLIENTS).iterdir()):
-                if (match := _NAME.fullmatch(path.name)) and (client := int(match[2], 16)) not in self._probes:
+                match = CLIENT_LOCK_NAME.fullmatch(path.name)
+                if match and (client := int(match[2], 16)) not in self._probes:
                     if self.watch(int(match[1], 16), client):
                         teams[client] = int(match[1], 16)
                         continue

@@ -11,6 +11,7 @@ from kvd.daemon.directory import HEADERS, claim
 from kvd.daemon.populate import Populator
 from kvd.errors import KvdError
 from kvd.settings import Settings
+from kvd.tiers.disk import folder as disk_folder
 from shm import numa
 from shm.errors import PoolError
 from shm.segments import mount_of, open_segments
@@ -55,6 +56,8 @@ def _serve(settings: Settings, stack: contextlib.ExitStack) -> None:
         nodes = numa.choose_nodes(settings.numa)
     except ValueError as error:
         raise KvdError(str(error)) from None
+    for disk in settings.disks:
+        disk_folder.check(disk.path)
     lock = claim(directory)
     stack.callback(lock.close)
     check_version(directory / HEADERS)

@@ -56,13 +56,14 @@ def test_nothing_is_left_when_the_owners_process_group_is_killed():
     wait_until(lambda: has_ended(pid) and not directory.exists())
 
 
-def test_abandoned_directories_are_removed_and_live_ones_are_not(monkeypatch):
+def test_abandoned_directories_are_removed_and_live_ones_and_other_peoples_are_not(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as parent:
         monkeypatch.setattr(private, "SHARED_MEMORY", Path(parent))
-        for name in ("kvd-private-abandoned", "kvd"):
+        for name in ("kvd-private-abandoned", "kvd-private-my"):
             (Path(parent) / name).mkdir()
+        (Path(parent) / "kvd-private-abandoned/kvd.private").touch()
         with PrivateDaemon(1 << 20) as first, PrivateDaemon(1 << 20) as second:
-            assert set(Path(parent).iterdir()) == {first.directory, second.directory, Path(parent) / "kvd"}
+            assert set(Path(parent).iterdir()) == {first.directory, second.directory, Path(parent) / "kvd-private-my"}
 
 
 def test_a_pool_that_does_not_fit_is_refused_with_the_numbers(monkeypatch):
