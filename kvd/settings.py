@@ -45,6 +45,7 @@ class Settings:
     lease_timeout_s: float = 60.0
     disk_timeout_s: float = 10.0
     remote_timeout_s: float = 2.0
+    max_age_s: int | None = None
 
 
 def _text(value: object) -> str:

@@ -1,11 +1,13 @@
 """What every tier records about an object."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 PAGE_BYTES = 4096
 """Extents begin at a page and own their last page whole, so that direct I/O can use them as they are."""
+
+_TIME_SHIFT = 31
 
 Key = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
@@ -44,3 +46,17 @@ class Header(msgspec.Struct, frozen=True, array_like=True):
     priority: Annotated[int, msgspec.Meta(ge=0, le=1)]
     checksums: bytes  # uint64 [group.parts]
     algorithm: int = 1  # `shm.checksum.ALGORITHM`
+    tenant: Annotated[int, msgspec.Meta(ge=0)] = 0  # a label of `kvd.tenants`
+
+
+def new_generations(now_s: int, random_words: Any) -> Any:
+    """A generation is the Unix time of the reservation, above 30 random bits and a 0.
+
+    So an object's age follows it through every tier, and its checksums bind it.
+    """
+    return random_words & (1 << _TIME_SHIFT) - 2 | now_s << _TIME_SHIFT
+
+
+def stored_at_s(generations: Any) -> Any:
+    """The Unix time in one generation or in an array of them. An odd one is all random, and gives 0."""
+    return (generations >> _TIME_SHIFT) * (1 - (generations & 1))

@@ -12,6 +12,7 @@ from kvd.core.machine import Machine
 from kvd.core.requests.sessions import Call, Session, refusal
 from kvd.core.tier import Scrubbed, Synced
 from kvd.protocol import Error, Message, Ok, ProtocolError
+from kvd.scope import Scope
 from shm.headers import PAGE_BYTES, Header
 
 COUNTERS = (
@@ -150,7 +151,9 @@ class Admin:
         size_bytes = int(self._store.catalog.pages(rows).sum()) * PAGE_BYTES
         self._store.drop(rows)
         for tier in tiers:
-            tier.evict(request.namespace)
+            if tier.code == protocol.DISK:
+                self._machine.awaited[ticket := next(self._machine.tickets)] = lambda _: None
+                tier.erase(ticket, Scope(request.namespace))
         return protocol.Evicted(len(rows), size_bytes)
 
     def _flush(self, call: Call) -> None:

@@ -8,12 +8,13 @@ import numpy as np
 
 from kvd.core.columns import RowNumbers, grown
 from kvd.core.index import KeyIndex
-from shm.headers import GroupInfo
+from kvd.scope import EVERYTHING, Scope
+from shm.headers import GroupInfo, stored_at_s
 
 FREE, HIDDEN, VISIBLE = range(3)
 
 _COLUMNS = (
-    *("key", "parent", "generation", "group", "block", "priority"),
+    *("key", "parent", "generation", "group", "block", "priority", "tenant"),
     *("state", "holds", "used_at", "cohort", "superseded", "arena"),
 )
 
@@ -73,6 +74,7 @@ class Catalog:
         self.group = np.zeros(0, np.uint16)
         self.block = np.zeros(0, np.int32)
         self.priority = np.zeros(0, np.uint8)
+        self.tenant = np.zeros(0, np.uint64)  # labels
         self.state = np.zeros(0, np.uint8)
         self.holds = np.zeros(0, np.int32)  # a row that is held is never chosen for eviction
         self.used_at = np.zeros(0, np.int64)  # this and the next two are `Eviction`'s
@@ -114,6 +116,16 @@ class Catalog:
         if namespace is not None:
             visible &= self.groups_in(namespace)[self.group[: self.numbers.end]]
         return np.flatnonzero(visible)
+
+    def in_scope(self, scope: Scope, rows: np.ndarray | slice) -> np.ndarray:
+        """A mask over the rows."""
+        times_s = None if scope.stored_before_s is None else stored_at_s(self.generation[rows])
+        return self.groups_in(scope.namespace)[self.group[rows]] & scope.has(self.tenant[rows], times_s)
+
+    def rows_in(self, scope: Scope) -> np.ndarray:
+        """The visible rows in a scope."""
+        rows = slice(self.numbers.end)
+        return np.flatnonzero((self.state[rows] == VISIBLE) & (scope == EVERYTHING or self.in_scope(scope, rows)))
 
     def hidden_rows(self) -> np.ndarray:
         return np.flatnonzero(self.state[: self.numbers.end] == HIDDEN)

@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from kvd.core.catalog import Catalog
 from kvd.protocol import TierStatus
+from kvd.scope import Scope
 from shm.headers import GroupInfo, Header
 
 
@@ -42,6 +44,13 @@ class Synced(NamedTuple):
     ok: bool
 
 
+class Erased(NamedTuple):
+    ticket: int
+    objects: int
+    unlabelled: int  # of those
+    problem: str = ""  # why some of their bytes may still be there
+
+
 class Scrubbed(NamedTuple):
     ticket: int
     cursor: int | None  # where to go on, below 2**48; None at the end
@@ -53,11 +62,12 @@ class Lost(NamedTuple):
     """The tier has lost objects, which RAM may be able to give it again. This event has no ticket."""
 
 
-Event = Located | Read | Stalled | Written | Synced | Scrubbed | Lost
+Event = Located | Read | Stalled | Written | Synced | Erased | Scrubbed | Lost
 
 
 class Tier(Protocol):
     code: int  # `kvd.protocol.DISK` or `REMOTE`
+    catalog: Catalog | None  # what it holds, if it knows that; only for reading
 
     def find(self, ticket: int, keys: np.ndarray) -> np.ndarray | None:
         """Which keys the tier has, as bool [n]; or None, and `Located` within a bounded time."""
@@ -78,8 +88,17 @@ class Tier(Protocol):
     def drop(self, key: bytes, generation: int) -> None:
         """A client found this generation bad."""
 
-    def evict(self, namespace: str | None) -> None:
-        """Drop a namespace's objects, or all."""
+    def erase(self, ticket: int, scope: Scope) -> None:
+        """Drop these objects, also those on their way in, so that no byte of them can be read even after a crash.
+
+        `Erased` follows. Until then the core writes nothing in the scope.
+        """
+
+    def saved_groups(self) -> list[bytes]:
+        """The copies of what `save_groups` was last given, as they were found at the start."""
+
+    def save_groups(self, data: bytes) -> None:
+        """Keep the core's list of groups and rules through a reboot, if this tier is the machine's own."""
 
     def pin(self, namespace: str, pinned: bool) -> None: ...
 

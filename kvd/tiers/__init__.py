@@ -24,9 +24,8 @@ def open_tiers(settings: Settings, wake: Callable[[], None]) -> "list[Tier]":
         if settings.remote:
             from kvd.tiers.remote.tier import RemoteTier
 
-            tiers.append(
-                RemoteTier(settings.remote, settings.remote_compression == "zstd", settings.remote_timeout_s, wake)
-            )
+            compress = settings.remote_compression == "zstd"
+            tiers.append(RemoteTier(settings.remote, compress, settings.remote_timeout_s, settings.max_age_s, wake))
     except BaseException:
         for tier in tiers:
             tier.close()

@@ -23,6 +23,7 @@ class Medium:
     def __init__(self):
         self.index, self.data = bytearray(), bytearray()
         self.durable = b"", b""
+        self.groups = self.durable_groups = b""
         self.full = self.broken = self.removed = False
 
 
@@ -37,6 +38,17 @@ class MemoryFiles:
 
     def read_index(self, limit_bytes):
         return bytes(self.medium.index[:limit_bytes])
+
+    def read_groups(self):
+        return self.medium.groups
+
+    def write_groups(self, data):
+        self._work()
+        self.medium.groups = data
+
+    def zero(self, offset, length):
+        self._work()
+        self.medium.data[offset : offset + length] = bytes(len(self.medium.data[offset : offset + length]))
 
     def shrink(self, data_bytes, index_bytes):
         del self.medium.data[data_bytes:], self.medium.index[index_bytes:]
@@ -67,6 +79,7 @@ class MemoryFiles:
     def sync(self):
         self._work()
         self.medium.durable = bytes(self.medium.index), bytes(self.medium.data)
+        self.medium.durable_groups = self.medium.groups
 
     def intact(self):
         medium = self.medium
@@ -129,6 +142,7 @@ class SimulatedDisk:
             if rng.random() < 0.2:
                 self._lose_unsynced(medium.index, medium.durable[0], 512)
                 self._lose_unsynced(medium.data, medium.durable[1], PAGE_BYTES)
+                medium.groups = medium.durable_groups
             size_bytes = self._size_bytes // rng.choice([1, 1, 1, 2])
             self.tier.holdings.add_drive(Drive(MemoryFiles(medium), size_bytes, SteppedWorkers()))
         return self.tier

@@ -10,6 +10,7 @@ import numpy as np
 
 from kvd.core.catalog import as_keys
 from kvd.core.tier import Lost, Stalled
+from kvd.scope import Scope
 from kvd.settings import Settings
 from kvd.tiers import open_tiers
 from kvd.tiers.disk.objects import page_buffer
@@ -47,13 +48,13 @@ class Object(NamedTuple):
         return b"".join(window(self.buffers, 0, self.header.group.object_bytes))
 
 
-def make_object(group, chat=0, block=0, generation=1, data=None):
+def make_object(group, chat=0, block=0, generation=1, data=None, tenant=0):
     key, parent = ((as_keys(digest(chat, b)) ^ as_keys(group.tag)).tobytes() for b in (block, block - 1))
     if data is None:
         data = bfloat16_bytes([chat, block, generation], group.object_bytes)
     buffers = pool_buffers(group)
     checksums = object_checksums(key, generation, group.parts, [data], window(buffers, 0, group.object_bytes))
-    return Object(Header(group, key, parent, generation, block, 0, checksums.tobytes()), buffers)
+    return Object(Header(group, key, parent, generation, block, 0, checksums.tobytes(), tenant=tenant), buffers)
 
 
 def make_chain(group, blocks, chat=0, generation=1):
@@ -130,6 +131,9 @@ class Driver:
 
     def sync(self):
         return self.result(self.start(self.tier.sync)).ok
+
+    def erase(self, **scope):
+        return self.result(self.start(self.tier.erase, Scope(**scope)))
 
     def scrub(self):
         """The numbers of objects checked and found bad."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from kvd.core.columns import RowNumbers, grown
+from kvd.core.residue import Residue
 from kvd.core.space import FreeSpace, gaps
 from kvd.errors import KvdError
 from kvd.tiers.disk import index
@@ -25,6 +26,7 @@ _BYTES_PER_SLOT = 16 << 10
 _INDEX_INTERVAL_S = 0.02
 _CHECK_INTERVAL_S = 1.0
 _REST_S = 5.0  # after an error, other drives take the writes for this long
+_WIPE_STEP_PAGES = (32 << 20) // PAGE_BYTES
 _PROBE_PAGES = 256  # a full drive counts as having room again once it can grow by this much
 
 
@@ -45,6 +47,8 @@ class Drive:
         self.used_pages = self.objects = self.writing_pages = self.writing_objects = 0
         self.counters: Counter[str] = Counter()
         self.space = FreeSpace()
+        self._residue = Residue(self.capacity_pages)
+        self.found_groups = self._groups = self._written_groups = b""
         self._slots = RowNumbers()
         self._extent = np.zeros((0, 2), np.int64)
         self._next = np.zeros(0, np.int32)  # 0 ends the list
@@ -67,6 +71,8 @@ class Drive:
                 "Run the kvd that wrote it, or delete the kvd-* files there."
             ) from None
         self.files.shrink(pages * PAGE_BYTES, index_bytes)
+        self.suspect_all_space()
+        self.found_groups = self._groups = self._written_groups = self.files.read_groups()
         records, slots, discarded = contents
         taken = np.zeros(max(len(records), 1), bool)
         taken[0] = taken[slots] = True
@@ -100,7 +106,11 @@ class Drive:
 
     @property
     def idle(self) -> bool:
-        return not self._unwritten and not self._busy
+        return not self._has_news and not self._busy
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self._unwritten) or self._groups != self._written_groups
 
     @property
     def free_slots(self) -> int:
@@ -147,9 +157,41 @@ class Drive:
             self.objects -= len(firsts)
             self.used_pages -= int(self._extent[slots, 1].sum())
             self.space.release(self._within_limit(self._extent[slots]))
+            self._residue.mark(self._extent[slots])
             self._extent[slots] = 0
             self._slots.give_back(np.array(slots))
             self._unwritten.update(dict.fromkeys(slots, index.EMPTY))
+
+    def save_groups(self, data: bytes) -> None:
+        self._groups = data
+
+    def suspect_all_space(self) -> None:
+        """Any free page may hold old bytes, after a start or a failed wipe."""
+        self._residue.mark(np.array([[0, self.files.data_bytes // PAGE_BYTES]]))
+
+    def wipe(self, done: Callable[[bool], None]) -> None:
+        """Zeroes what objects have left in the free space. Nothing may be placed here until `done` is called."""
+        if not self.usable:
+            return done(False)
+        holes = self.space.holes
+        if self.full:  # Pages beyond its limit may have been in use before that was lowered.
+            holes = gaps(self._extent[self._extent[:, 1] > 0], 0, self.capacity_pages)
+        waiting = [done]
+
+        def zeroed(error: Exception | None) -> None:
+            if error:
+                self.note_error(error)
+            _answer(waiting, error is None)
+
+        job = Job(self._zero(self._residue.take_all(holes)), zeroed, partial(_answer, waiting, False))
+        self.workers.submit(Lane.READ, job)  # In the lane of writes, each step would wait for reads.
+
+    def _zero(self, extents: np.ndarray) -> Steps[None]:
+        """Runs on a worker thread."""
+        for first, pages in extents.tolist():
+            for done in range(0, pages, _WIPE_STEP_PAGES):
+                self.files.zero((first + done) * PAGE_BYTES, min(pages - done, _WIPE_STEP_PAGES) * PAGE_BYTES)
+                yield
 
     def note_error(self, error: Exception) -> None:
         """Counts an I/O error. A full drive goes on, within the space that it has been granted."""
@@ -181,17 +223,20 @@ class Drive:
             _answer(self._syncs, False)
             return
         check = bool(self._syncs) or now_s - self._checked_at_s >= _CHECK_INTERVAL_S
-        changed = bool(self._unwritten) and now_s - self._kept_at_s >= _INDEX_INTERVAL_S
+        changed = self._has_news and now_s - self._kept_at_s >= _INDEX_INTERVAL_S
         if self._busy or not (check or changed):
             return
         records, syncs, self._unwritten, self._syncs = self._unwritten, self._syncs, {}, []
         self._busy, self._kept_at_s = True, now_s
         self._checked_at_s = now_s if check else self._checked_at_s
-        steps = self._upkeep(records, check, self.lost, bool(syncs), self.limit_pages)
-        done = partial(self._kept, records, syncs, forget_all)
+        groups = self._groups if self.lost or self._groups != self._written_groups else None
+        steps = self._upkeep(records, groups, check, self.lost, bool(syncs), self.limit_pages)
+        done = partial(self._kept, records, self._groups, syncs, forget_all)
         self.workers.submit(Lane.QUICK, Job(steps, done, partial(_answer, syncs, False)))
 
-    def _upkeep(self, records: dict[int, bytes], check: bool, lost: bool, sync: bool, limit_pages: int) -> Steps[str]:
+    def _upkeep(
+        self, records: dict[int, bytes], groups: bytes | None, check: bool, lost: bool, sync: bool, limit_pages: int
+    ) -> Steps[str]:
         """Runs on a worker thread, so it touches nothing but the files."""
         if lost:
             self.files.start_anew()
@@ -203,6 +248,8 @@ class Drive:
             for slots in _runs(sorted(slot for slot, data in records.items() if (data == index.EMPTY) == erasing)):
                 self.files.write_index(slots[0] * index.RECORD_BYTES, b"".join(records[slot] for slot in slots))
                 yield
+        if groups:
+            self.files.write_groups(groups)
         if sync:
             self.files.sync()
         if check and limit_pages < self.capacity_pages:
@@ -217,6 +264,7 @@ class Drive:
     def _kept(
         self,
         records: dict[int, bytes],
+        groups: bytes,
         syncs: list[Callable[[bool], None]],
         forget_all: Callable[[], None],
         result: Any,
@@ -232,7 +280,7 @@ class Drive:
             self.lost, self._checked_at_s = True, -math.inf
             forget_all()
         else:
-            self.lost = False
+            self.lost, self._written_groups = False, groups
             if result == "has room":
                 log.info("%s has room again", self)
                 self._set_limit(self.capacity_pages)

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -18,6 +19,10 @@ FILE_BYTES = 256 << 30
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MAX_GROWTH_BYTES = 256 << 20
 _MAX_BUFFERS = 1024  # IOV_MAX
+_GROUPS, _GROUPS_DRAFT = "kvd-groups", "kvd-groups.new"
+_MAX_GROUPS_BYTES = 64 << 20
+_KEEP_SIZE, _PUNCH_HOLE, _ZERO_RANGE = 0x01, 0x02, 0x10  # modes of fallocate
+_ZEROS = memoryview(mmap.mmap(-1, 1 << 20))
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -48,6 +53,22 @@ class DriveFiles:
     def read_index(self, limit_bytes: int) -> bytes:
         with open(self._descriptors["kvd-index"], "rb", closefd=False) as file:
             return file.read(min(limit_bytes, self._index_bytes))
+
+    def read_groups(self) -> bytes:
+        try:
+            with open(os.open(self.path / _GROUPS, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+                return file.read(_MAX_GROUPS_BYTES)
+        except FileNotFoundError:
+            return b""
+
+    def write_groups(self, data: bytes) -> None:
+        """A power cut leaves the old list or the new one; after `sync`, the new one."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+        with open(os.open(self.path / _GROUPS_DRAFT, flags, 0o600), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fdatasync(file.fileno())
+        os.replace(self.path / _GROUPS_DRAFT, self.path / _GROUPS)
 
     def shrink(self, data_bytes: int, index_bytes: int) -> None:
         """Gives back whatever lies beyond these lengths."""
@@ -86,6 +107,19 @@ class DriveFiles:
     def write(self, offset: int, buffers: Sequence[memoryview]) -> None:
         if not self._transfer(os.pwritev, offset, buffers):
             raise _error(errno.ENOSPC)
+
+    def zero(self, offset: int, length: int) -> None:
+        """Makes these bytes read as zeros, without writing them where the file system can."""
+        stop = min(offset + length, self.data_bytes)
+        while offset < stop:
+            descriptor, start = self._descriptors[_data_name(offset)], offset % FILE_BYTES
+            length = min(stop - offset, FILE_BYTES - start)
+            if not _fallocate(descriptor, _KEEP_SIZE | _ZERO_RANGE, start, length):
+                if _fallocate(descriptor, _KEEP_SIZE | _PUNCH_HOLE, start, length):
+                    _fallocate(descriptor, _KEEP_SIZE, start, length)  # If this fails, later writes will allocate.
+                else:
+                    self.write(offset, window([_ZEROS] * (length // len(_ZEROS) + 1), 0, length))
+            offset += length
 
     def sync(self) -> None:
         """Data first, so that no durable record names bytes that are not."""
@@ -155,7 +189,7 @@ class DriveFiles:
             if os.fstat(descriptor).st_size < start:
                 raise _error(errno.ESTALE)  # Growing would hide the cut from `intact`.
             # Not posix_fallocate: where the file system cannot allocate, that writes every block instead.
-            if _libc.fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(length)):
+            if not _fallocate(descriptor, 0, start, length):
                 code = ctypes.get_errno()
                 os.ftruncate(descriptor, start + length if code == errno.EOPNOTSUPP else start)
                 if code != errno.EOPNOTSUPP:
@@ -193,6 +227,11 @@ def set_direct(descriptor: int, direct: bool) -> bool:
     except OSError:
         return False
     return True
+
+
+def _fallocate(descriptor: int, mode: int, start: int, length: int) -> bool:
+    """False if it failed, with the cause in `ctypes.get_errno`."""
+    return not _libc.fallocate(descriptor, mode, ctypes.c_int64(start), ctypes.c_int64(length))
 
 
 def _data_name(offset: int) -> str:

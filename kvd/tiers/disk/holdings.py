@@ -43,7 +43,8 @@ class Holdings:
         firsts, groups = firsts[groups >= 0], groups[groups >= 0]
         if not len(firsts):
             return
-        columns = {name: records[name][firsts] for name in ("key", "parent", "generation", "block", "priority")}
+        names = ("key", "parent", "generation", "block", "priority", "tenant")
+        columns = {name: records[name][firsts] for name in names}
         rows = self._add(drive, firsts, group=groups, **columns)
         self.written[rows] = True
         won = self.catalog.state[rows] == VISIBLE
@@ -89,6 +90,7 @@ class Holdings:
             group=group,
             block=[header.block for header in headers],
             priority=[header.priority for header in headers],
+            tenant=np.array([header.tenant for header in headers], np.uint64),
         )
 
     def commit(self, row: int, header: Header) -> None:

@@ -27,13 +27,14 @@ RECORD = np.dtype(
         ("total", "<i4"),
         ("block", "<i4"),
         ("priority", "u1"),
-        ("unused", "V35"),
+        ("tenant", "<u8"),
+        ("unused", "V27"),
         ("crc", "<u4"),
     ]
 )
 EMPTY = bytes(RECORD_BYTES)
 
-_FIELDS = struct.Struct("<16s16s16sQQqiiiiB35x")  # `RECORD` again, for packing one at a time
+_FIELDS = struct.Struct("<16s16s16sQQqiiiiBQ27x")  # `RECORD` again, for packing one at a time
 _MAGIC = b"kvd disk"
 _LABEL = struct.Struct(f"<8sI{RECORD_BYTES - 16}x")
 
@@ -58,7 +59,8 @@ def seal(record: bytes, slot: int) -> bytes:
 
 def record(slot: int, header: Header, sequence: int, start: int, pages: int, before: int, total: int) -> bytes:
     identity = header.key, header.parent, header.group.tag, header.generation
-    return seal(_FIELDS.pack(*identity, sequence, start, pages, before, total, header.block, header.priority), slot)
+    place = start, pages, before, total
+    return seal(_FIELDS.pack(*identity, sequence, *place, header.block, header.priority, header.tenant), slot)
 
 
 def label(version: int = VERSION) -> bytes:

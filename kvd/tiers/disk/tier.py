@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from kvd.core.catalog import VISIBLE
+from kvd.core.catalog import VISIBLE, Catalog
 from kvd.core.tier import Event, Lost, Read, Scrubbed, Stalled, Synced, Written
 from kvd.errors import KvdError
 from kvd.protocol import DISK, TIER_NAMES, TierStatus
+from kvd.scope import Scope
 from kvd.settings import Settings
 from kvd.tiers.disk import objects
 from kvd.tiers.disk.drive import Drive
+from kvd.tiers.disk.erasures import Erasures
 from kvd.tiers.disk.files import DriveFiles
 from kvd.tiers.disk.holdings import Holdings
 from kvd.tiers.disk.writes import Writes
@@ -62,8 +64,10 @@ class DiskTier:
     def __init__(self, capacity_bytes: int, compress: bool) -> None:
         self.holdings = Holdings(capacity_bytes)
         self.drives, self._catalog = self.holdings.drives, self.holdings.catalog
+        self.catalog: Catalog | None = self._catalog
         self._events: list[Event] = []
         self._writes = Writes(self.holdings, compress, self._events.append)
+        self._erasures = Erasures(self.holdings, self._writes, self._events.append)
 
     def find(self, ticket: int, keys: np.ndarray) -> np.ndarray:
         return self.holdings.readable(self._catalog.find(keys))
@@ -104,9 +108,15 @@ class DiskTier:
         if (row := self._row_of(key, generation)) >= 0:
             self.holdings.forget(np.array([row]))
 
-    def evict(self, namespace: str | None) -> None:
-        self._writes.cancel(namespace)
-        self.holdings.forget(self._catalog.visible_rows(namespace))
+    def erase(self, ticket: int, scope: Scope) -> None:
+        self._erasures.add(ticket, scope)
+
+    def saved_groups(self) -> list[bytes]:
+        return [drive.found_groups for drive in self.drives]
+
+    def save_groups(self, data: bytes) -> None:
+        for drive in self.drives:
+            drive.save_groups(data)
 
     def pin(self, namespace: str, pinned: bool) -> None:
         names = self.holdings.eviction.pinned
@@ -155,7 +165,9 @@ class DiskTier:
             drive.poll(now_s, partial(self.holdings.forget_drive, drive))
             if was_lost and not drive.lost:
                 self._events.append(Lost())
-        self._writes.start()
+        self._erasures.advance()
+        if not self._erasures.holds_writes_back:
+            self._writes.start()
         events = self._events.copy()
         self._events.clear()
         return events

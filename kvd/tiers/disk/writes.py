@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from kvd.core.catalog import VISIBLE
 from kvd.core.tier import Written
+from kvd.scope import Scope
 from kvd.tiers.disk import objects
 from kvd.tiers.disk.drive import Drive
 from kvd.tiers.disk.holdings import Holdings
@@ -65,9 +66,9 @@ class Writes:
             job = Job(objects.compress(header, buffers), partial(self._compressed, write))
             drives[ticket % len(drives)].workers.submit(Lane.WRITE, job)
 
-    def cancel(self, namespace: str | None) -> None:
+    def cancel(self, scope: Scope) -> None:
         for write in self._queue:
-            write.cancelled |= namespace in (None, write.header.group.namespace)
+            write.cancelled |= scope.covers(write.header)
 
     def start(self) -> None:
         while self._queue and not self._queue[0].compressing:

@@ -8,7 +8,7 @@ import functools
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import valkey
@@ -26,6 +26,7 @@ Command = tuple[Any, ...]
 
 _CHECK_INTERVAL_S = 0.5
 _FIRST_CHECK_S = 1.0
+_SCAN_KEYS = 512
 _FAILURES = (valkey.ValkeyError, ValkeyClusterException, OSError, ValueError)
 
 
@@ -106,6 +107,17 @@ class Servers:
                 connection.disconnect()
                 pool.release(connection)
         return replies
+
+    def scan(self, pattern: bytes) -> Iterator[list[bytes]]:
+        """The names that match, on every node, a few at a time. Raises unless all nodes answer."""
+        for pool in self._pools():
+            if pool not in self._up:
+                raise Unavailable
+            client: Any = valkey.Valkey(connection_pool=pool)
+            cursor = None
+            while cursor != 0:
+                cursor, names = client.scan(cursor or 0, pattern, _SCAN_KEYS)
+                yield names
 
     def watch(self) -> None:
         """Keeps checking in the background. Waits briefly for the first check, so that the first lookup can hit."""

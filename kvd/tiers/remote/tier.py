@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kvd.core.catalog import Catalog
 from kvd.core.tier import Event, Located, Read, Scrubbed, Stalled, Synced, Written
 from kvd.protocol import REMOTE, TIER_NAMES, TierStatus
+from kvd.scope import Scope
 from kvd.tiers.remote import values
 from kvd.tiers.remote.address import parse_address
 from kvd.tiers.remote.servers import Servers, Unavailable, is_full
-from kvd.tiers.remote.values import Gone, Offered, Wanted
+from kvd.tiers.remote.sweeps import Sweeps
+from kvd.tiers.remote.values import Gone, Lifetime, Offered, Wanted
 from kvd.tiers.stored import BadSource, Damaged
 from kvd.tiers.workers import Abandoned, Job, Lane, Workers
 from shm.headers import GroupInfo, Header
@@ -50,8 +53,11 @@ class RemoteTier:
     """Reads and writes gather until the next `poll`, which sends them off in batches."""
 
     code = REMOTE
+    catalog: Catalog | None = None
 
-    def __init__(self, url: str, compress: bool, timeout_s: float, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, url: str, compress: bool, timeout_s: float, max_age_s: int | None, wake: Callable[[], None]
+    ) -> None:
         self._servers = Servers(parse_address(url), timeout_s)
         self._servers.watch()
         self._workers = Workers("remote", THREADS, _STALL_TIMEOUTS * timeout_s, wake)
@@ -62,10 +68,14 @@ class RemoteTier:
         self._offered: list[Offered] = []
         self._bad: list[tuple[bytes, int]] = []
         self._dropping = False
-        self._writes = self._write_bytes = 0
+        self._writes: dict[int, Header] = {}  # by ticket
+        self._write_bytes = 0
         self._now_s, self._resting_until_s = 0.0, -math.inf
         self._events: list[Event] = []
         self._counters = Counter({f"remote_{name}": 0 for name in _COUNTERS})
+        self._lifetime = Lifetime(max_age_s)
+        sweeper = Workers("remote-sweep", {Lane.QUICK: 1}, _STALL_TIMEOUTS * timeout_s, wake)
+        self._sweeps = Sweeps(self._servers, sweeper, self._lifetime, self._writes.values(), self._events.append)
 
     def find(self, ticket: int, keys: np.ndarray) -> np.ndarray | None:
         present = np.zeros(len(keys), bool)
@@ -86,11 +96,12 @@ class RemoteTier:
 
     def can_write(self) -> bool:
         """True also while the server is away: writes then fail at once, and RAM need not keep objects for them."""
-        return not self._usable or (self._writes < _WRITES_IN_FLIGHT and self._write_bytes < _WRITE_BYTES_IN_FLIGHT)
+        has_room = len(self._writes) < _WRITES_IN_FLIGHT and self._write_bytes < _WRITE_BYTES_IN_FLIGHT
+        return has_room or not self._usable
 
     def write(self, ticket: int, header: Header, buffers: Sequence[memoryview]) -> None:
         offered = Offered(ticket, header, buffers)
-        self._writes += 1
+        self._writes[ticket] = header
         self._write_bytes += header.group.object_bytes
         if self._usable:
             self._offered.append(offered)
@@ -107,7 +118,13 @@ class RemoteTier:
     def supersede(self, keys: np.ndarray) -> None:
         pass
 
-    def evict(self, namespace: str | None) -> None:
+    def erase(self, ticket: int, scope: Scope) -> None:
+        self._sweeps.erase(ticket, scope)
+
+    def saved_groups(self) -> list[bytes]:
+        return []
+
+    def save_groups(self, data: bytes) -> None:
         pass
 
     def pin(self, namespace: str, pinned: bool) -> None:
@@ -123,17 +140,17 @@ class RemoteTier:
     def poll(self, now_s: float) -> list[Event]:
         self._now_s, was_stalled = now_s, self._workers.stalled
         for reads in _batches(self._wanted):
+            reading = values.read(self._servers, reads, self._lifetime)
             overdue = partial(self._give_up_on, reads)
-            self._workers.submit(
-                Lane.READ, Job(values.read(self._servers, reads), partial(self._end_reads, reads), overdue)
-            )
+            self._workers.submit(Lane.READ, Job(reading, partial(self._end_reads, reads), overdue))
         for writes in _batches(self._offered):
-            steps = values.write(self._servers, writes, self._compress)
+            steps = values.write(self._servers, writes, self._compress, self._lifetime)
             self._workers.submit(Lane.WRITE, Job(steps, partial(self._end_writes, writes)))
         if self._bad and not self._dropping:
             self._workers.submit(Lane.QUICK, Job(values.drop(self._servers, self._bad), self._end_drop))
             self._bad, self._dropping = [], True
         self._workers.poll(now_s)
+        self._sweeps.poll(now_s)
         self._counters["remote_timeouts"] += self._workers.stalled and not was_stalled
         for ticket, search in list(self._searches.items()):
             if search.deadline_s is None:
@@ -143,7 +160,8 @@ class RemoteTier:
                 self._counters["remote_timeouts"] += 1
                 self._resting_until_s = now_s + _REST_S
                 self._end_search(ticket)
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def status(self) -> list[TierStatus]:
@@ -165,6 +183,7 @@ class RemoteTier:
     def close(self) -> None:
         self._servers.close()
         self._workers.close(0.5)
+        self._sweeps.close()
 
     @property
     def _usable(self) -> bool:
@@ -190,7 +209,7 @@ class RemoteTier:
 
     def _end_writes(self, batch: list[Offered], results: Any) -> None:
         for offered, result in zip(batch, _each(results, len(batch)), strict=True):
-            self._writes -= 1
+            del self._writes[offered.ticket]
             self._write_bytes -= offered.group.object_bytes
             if isinstance(result, BadSource):
                 self._events.append(Written(offered.ticket, "corrupt"))

@@ -4,6 +4,8 @@ An object's first value holds its head and its first frame. Further frames lie u
 are written before it, so a reader finds one writer's whole object or none, however many machines write at once.
 """
 
+import re
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +15,27 @@ from kvd.tiers import planes, stored
 from kvd.tiers.remote.servers import Command, Servers
 from kvd.tiers.stored import BadSource, Damaged, window
 from kvd.tiers.workers import Steps, side_by_side
-from shm.headers import GroupInfo, Header
+from shm.headers import GroupInfo, Header, stored_at_s
 
-LIFETIME_S = 7 * 24 * 3600
-"""Since the last write or read. With it, servers that evict only expiring keys make room too."""
+PATTERN = b"kvd1:*"
 
+_NAME = re.compile(rb"kvd1:([0-9a-f]{32})(?::([0-9a-f]{16}):[0-9]+)?")
+_IDLE_LIFE_S = 7 * 24 * 3600
 _KEYS_PER_PIPELINE = 1024
+
+
+class Lifetime(NamedTuple):
+    """Every key expires, so that servers that evict only such keys make room too.
+
+    Without an age limit that is a week after the last write or read. With one, reads prolong nothing.
+    """
+
+    max_age_s: int | None = None
+
+    def left_s(self, header: Header) -> int:
+        if self.max_age_s is None:
+            return _IDLE_LIFE_S
+        return int(stored_at_s(header.generation) + self.max_age_s - time.time())
 
 
 class Wanted(NamedTuple):
@@ -46,6 +63,12 @@ def name(key: bytes) -> bytes:
     return b"kvd1:" + key.hex().encode()
 
 
+def parse_name(text: bytes) -> tuple[bytes, int | None] | None:
+    """The object's key, and the generation if it names a later frame. None for a name that is not kvd's."""
+    match = _NAME.fullmatch(text)
+    return (bytes.fromhex(match[1].decode()), int(match[2], 16) if match[2] else None) if match else None
+
+
 def frame_names(header: Header) -> list[bytes]:
     """Of the frames after the first."""
     frames = range(1, len(stored.frame_spans(header.group)))
@@ -60,20 +83,22 @@ def find(servers: Servers, keys: bytes, present: np.ndarray) -> Steps[None]:
         present[start:stop] = [reply == 1 for reply in replies]
 
 
-def read(servers: Servers, batch: Sequence[Wanted]) -> Steps[list[Header | Exception]]:
-    values = yield from _get(servers, [name(wanted.key) for wanted in batch])
+def read(servers: Servers, batch: Sequence[Wanted], lifetime: Lifetime) -> Steps[list[Header | Exception]]:
+    values = yield from _get(servers, [name(wanted.key) for wanted in batch], lifetime)
     results: list[Header | Exception] = []
     for wanted, value in zip(batch, values, strict=True):
         try:
-            results.append((yield from _read_one(servers, wanted, value)))
+            results.append((yield from _read_one(servers, wanted, value, lifetime)))
         except Exception as error:
             results.append(error.with_traceback(None))
     return results
 
 
-def write(servers: Servers, batch: Sequence[Offered], compress: bool) -> Steps[list[int | Exception]]:
-    """For each object the bytes sent (0 if the server had it), or why it was not stored."""
-    previous = yield from _headers(servers, [offered.header.key for offered in batch])
+def write(
+    servers: Servers, batch: Sequence[Offered], compress: bool, lifetime: Lifetime
+) -> Steps[list[int | Exception]]:
+    """For each object the bytes sent (0 if the server had it, or it is too old), or why it was not stored."""
+    previous = yield from headers(servers, [offered.header.key for offered in batch])
     results: dict[int, int | Exception] = {}
     commands: dict[int, Command] = {}
     for number, ((_, header, buffers), old) in enumerate(zip(batch, previous, strict=True)):
@@ -81,13 +106,13 @@ def write(servers: Servers, batch: Sequence[Offered], compress: bool) -> Steps[l
             if isinstance(old, Exception):
                 raise old
             results[number] = 0
-            if old is None or old.generation != header.generation:
+            if (old is None or old.generation != header.generation) and lifetime.left_s(header) > 0:
                 if not stored.is_intact(header, buffers):
                     raise BadSource
-                sent_bytes = yield from _write_tail(servers, header, buffers, compress)
+                sent_bytes = yield from _write_tail(servers, header, buffers, compress, lifetime)
                 frame = _frame(buffers, stored.frame_spans(header.group)[0], compress)
                 value = b"".join([stored.pack_head(header, compress), *frame])
-                commands[number] = ("SET", name(header.key), value, "EX", LIFETIME_S)
+                commands[number] = ("SET", name(header.key), value, "EX", max(lifetime.left_s(header), 1))
                 results[number] = sent_bytes + len(value)
         except Exception as error:
             results[number] = error.with_traceback(None)
@@ -104,13 +129,13 @@ def write(servers: Servers, batch: Sequence[Offered], compress: bool) -> Steps[l
 
 def drop(servers: Servers, bad: Sequence[tuple[bytes, int]]) -> Steps[None]:
     """Removes these generations of these keys, but not what has been stored since."""
-    headers = yield from _headers(servers, [key for key, _ in bad])
-    for (key, generation), header in zip(bad, headers, strict=True):
+    found = yield from headers(servers, [key for key, _ in bad])
+    for (key, generation), header in zip(bad, found, strict=True):
         if isinstance(header, Header) and header.generation == generation:
             yield from _unlink(servers, [name(key), *frame_names(header)])
 
 
-def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None) -> Steps[Header]:
+def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None, lifetime: Lifetime) -> Steps[Header]:
     if value is None:
         raise Gone
     try:
@@ -125,23 +150,27 @@ def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None)
         spans, names = stored.frame_spans(wanted.group), frame_names(head.header)
         _unframe(first[head_bytes:], window(wanted.buffers, *spans[0]), head.compressed)
         tail = zip(names, (window(wanted.buffers, *span) for span in spans[1:]), strict=True)
-        yield from side_by_side([_read_frame(servers, *frame, head.compressed) for frame in tail])
+        yield from side_by_side([_read_frame(servers, *frame, head.compressed, lifetime) for frame in tail])
         return stored.verified(head, wanted.group, wanted.buffers)
     except (Damaged, Gone):
         yield from drop(servers, [(wanted.key, head.header.generation)])
         raise
 
 
-def _read_frame(servers: Servers, frame_name: bytes, pieces: list[memoryview], compressed: bool) -> Steps[None]:
-    [frame] = yield from _get(servers, [frame_name])
+def _read_frame(
+    servers: Servers, frame_name: bytes, pieces: list[memoryview], compressed: bool, lifetime: Lifetime
+) -> Steps[None]:
+    [frame] = yield from _get(servers, [frame_name], lifetime)
     _unframe(_content(frame), pieces, compressed)
 
 
-def _write_tail(servers: Servers, header: Header, buffers: Sequence[memoryview], compress: bool) -> Steps[int]:
+def _write_tail(
+    servers: Servers, header: Header, buffers: Sequence[memoryview], compress: bool, lifetime: Lifetime
+) -> Steps[int]:
     names, sent_bytes = frame_names(header), 0
     for frame_name, span in zip(names, stored.frame_spans(header.group)[1:], strict=True):
         value = b"".join(_frame(buffers, span, compress))
-        [reply] = yield from servers.run([("SET", frame_name, value, "EX", LIFETIME_S)])
+        [reply] = yield from servers.run([("SET", frame_name, value, "EX", max(lifetime.left_s(header), 1))])
         if isinstance(reply, Exception):
             yield from _unlink(servers, names)
             raise reply
@@ -149,23 +178,24 @@ def _write_tail(servers: Servers, header: Header, buffers: Sequence[memoryview],
     return sent_bytes
 
 
-def _headers(servers: Servers, keys: Sequence[bytes]) -> Steps[list[Header | Exception | None]]:
+def headers(servers: Servers, keys: Sequence[bytes]) -> Steps[list[Header | Exception | None]]:
     """None where the server has nothing, or nothing that can be read."""
     replies = yield from servers.run([("GETRANGE", name(key), 0, stored.MAX_HEAD_BYTES - 1) for key in keys])
-    headers: list[Header | Exception | None] = [None] * len(keys)
+    found: list[Header | Exception | None] = [None] * len(keys)
     for number, (key, reply) in enumerate(zip(keys, replies, strict=True)):
         try:
-            headers[number] = stored.unpack_head(_content(reply), key)[0].header
+            found[number] = stored.unpack_head(_content(reply), key)[0].header
         except Damaged:
             pass
         except Exception as error:
-            headers[number] = error.with_traceback(None)
-    return headers
+            found[number] = error.with_traceback(None)
+    return found
 
 
-def _get(servers: Servers, names: Sequence[bytes]) -> Steps[list[bytes | Exception | None]]:
+def _get(servers: Servers, names: Sequence[bytes], lifetime: Lifetime) -> Steps[list[bytes | Exception | None]]:
     # Not GETEX: a server that refuses writes should still serve reads.
-    replies = yield from servers.run([*(("GET", n) for n in names), *(("EXPIRE", n, LIFETIME_S) for n in names)])
+    prolonged = names if lifetime.max_age_s is None else []
+    replies = yield from servers.run([*(("GET", n) for n in names), *(("EXPIRE", n, _IDLE_LIFE_S) for n in prolonged)])
     return replies[: len(names)]
 
 

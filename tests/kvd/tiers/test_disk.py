@@ -172,7 +172,7 @@ def test_uses_and_pins_protect_and_evict_removes_for_good(tmp_path):
             driver.tier.use(keys_of(used), False)
             driver.write(make_chain(KV, 10, chat))
         assert all(driver.find([*pinned, *used])) and not any(driver.find(unused))
-        driver.tier.evict("pinned")
+        assert driver.erase(namespace="pinned").objects == 10
     with disk(tmp_path) as driver:
         assert not any(driver.find(pinned)) and all(driver.find(used))
 
