@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from tests.support.skips import NO_GPU
+
+pytest_plugins = ["tests.support.skips"]
+
 HAS_GPU = shutil.which("nvidia-smi") is not None and os.path.exists("/dev/nvidiactl")
 
 if not HAS_GPU:
@@ -20,4 +24,4 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA GPU")
+        pytest.skip(NO_GPU)

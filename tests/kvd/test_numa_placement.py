@@ -43,6 +43,7 @@ def test_each_node_has_an_arena_and_stores_go_to_the_clients_node(hugetlbfs):
             speaker.close()
 
 
-@pytest.mark.skipif("TEST_PCI_DEVICE_ON_NODE_1" not in os.environ, reason="needs a device on a second node")
 def test_the_kernel_names_a_devices_node():
-    assert numa.node_of_pci_device(os.environ["TEST_PCI_DEVICE_ON_NODE_1"]) == 1
+    """Only tests/two_nodes.sh has a device on a second node. Elsewhere, an address without a device has no node."""
+    address = os.environ.get("TEST_PCI_DEVICE_ON_NODE_1")
+    assert numa.node_of_pci_device(address or "ffff:ff:1f.7") == (1 if address else None)

@@ -27,8 +27,7 @@ def check_prefill(shape, backend, starts, lengths, dtype=BF16, **options):
     sequences = Sequences(shape, ends, dtype, "cuda", **options)
     attention = sequences.attention(backend)
     attention.warm_up()
-    if backend == "flashinfer" and "no FlashInfer" in attention.description:
-        pytest.skip(attention.description)
+    assert backend != "flashinfer" or "FlashInfer fa" in attention.description, attention.description
     sequences.check_prefill(attention, starts, lengths, gated=not shape.window)
     return attention
 

@@ -42,8 +42,8 @@ class FlashInferPrefill:
             try:
                 self._load(limits, cache[0])
                 return
-            # A missing package, compiler, header or prebuilt module each raise a type of their own.
-            except Exception as error:
+            # These are what a missing package, compiler, header or prebuilt module raise.
+            except (ImportError, OSError, RuntimeError) as error:
                 reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         raise UnavailableError(reason)
 
