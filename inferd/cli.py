@@ -9,7 +9,9 @@ import click
 
 from inferd.bench.cli import bench
 from inferd.errors import StartupError
-from inferd.flags import SIZE, Command, engine_config, server_settings, serving_flags
+from inferd.flags.command import ServingCommand
+from inferd.flags.settings import engine_config, server_settings
+from inferd.flags.values import SIZE
 
 
 class _Main(click.Group):
@@ -28,8 +30,7 @@ def main() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
-@main.command(cls=Command)
-@serving_flags
+@main.command(cls=ServingCommand)
 def serve(**flags: Any) -> None:
     """Serve MODEL, a hub name or a folder of safetensors."""
     config = engine_config(flags)
@@ -50,8 +51,7 @@ def serve(**flags: Any) -> None:
         raise click.ClickException(str(error)) from None
 
 
-@main.command(cls=Command)
-@serving_flags
+@main.command(cls=ServingCommand)
 @click.option("--gpu-memory", type=SIZE, help="The memory of one GPU to plan for, such as 80G.")
 def plan(gpu_memory: int | None, **flags: Any) -> None:
     """Print where memory would go when serving MODEL. Needs only its config.json, and no GPU."""

@@ -3,14 +3,18 @@
 import json
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
 from inferd.bench.errors import BenchError
-from inferd.flags import COUNT, TOKENS, Command, F, Parsed, engine_config, serving_flags
+from inferd.flags.command import Command, ServingCommand
+from inferd.flags.settings import engine_config
+from inferd.flags.values import COUNT, TOKENS, Parsed
 from kvd.errors import KvdError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _LENGTHS = Parsed("list", lambda text: [TOKENS.convert(part.strip(), None, None) for part in text.split(",")])
@@ -31,12 +35,11 @@ def bench() -> None:
     """Measure throughput, first-token time by tier, or a multi-turn load."""
 
 
-@bench.command(cls=Command)
+@bench.command(cls=ServingCommand)
 @_count_flag("--num-prompts", 64, "Random prompts, all sent at once.")
 @_count_flag("--input-len", 1024, "Tokens in each prompt.", TOKENS)
 @_count_flag("--output-len", 128, "Tokens in each reply.", TOKENS)
 @_json_flag
-@serving_flags
 def throughput(num_prompts: int, input_len: int, output_len: int, as_json: bool, **flags: Any) -> None:
     """Start an engine with the serving flags, and measure its tokens a second."""
     config = msgspec.structs.replace(engine_config(flags), tokenizer=None)

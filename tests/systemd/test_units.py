@@ -68,7 +68,7 @@ def test_the_examples_are_valid_and_agree_on_the_directory(root):
     variables |= assignments(root / "etc/inferd/chat.env")
     command = re.sub(r"\$\{?(\w+)\}?", lambda name: variables[name[1]], re.search("ExecStart=(.*)", unit)[1])
     flags = serve.make_context("serve", shlex.split(command)[2:]).params
-    assert Path(flags["kvd"]) == load_settings({}, root / "etc/kvd/kvd.toml", {}).directory == DEFAULT_DIRECTORY
+    assert Path(flags["kvd_dir"]) == load_settings({}, root / "etc/kvd/kvd.toml", {}).directory == DEFAULT_DIRECTORY
 
 
 # The interpreter may lie where other users cannot read, so this imports all that it needs before it becomes one.
