@@ -20,12 +20,14 @@ VERSION = 1
 KEY_BYTES = 16
 MAX_REQUEST_BYTES = 4 << 20
 MAX_CHAIN_BLOCKS = 1 << 17
+MAX_BLOCK_TOKENS = 1 << 24
 MAX_BATCH_OBJECTS = 4096
 MAX_OBJECT_BYTES = 1 << 30
 MAX_PARTS = 256
 MAX_GROUPS = 16
 MAX_IN_FLIGHT = 64  # unanswered requests of one client
 MAX_OPEN = 4096  # leases and reservations that one client has not ended
+MAX_RETAIN_S = 3600
 
 NOWHERE, RAM, DISK, REMOTE = range(4)
 TIER_NAMES = ("none", "ram", "disk", "remote")
@@ -57,9 +59,10 @@ class GroupSpec(msgspec.Struct, frozen=True):
 
     name: Name
     kind: Kind
-    object_bytes: Annotated[int, msgspec.Meta(ge=1, le=MAX_OBJECT_BYTES)]
+    object_bytes: Annotated[int, msgspec.Meta(ge=0, le=MAX_OBJECT_BYTES)]  # 0 for a size that workers have declared
     parts: Annotated[int, msgspec.Meta(ge=1, le=MAX_PARTS)] = 1
     window_blocks: Block = 0
+    block_tokens: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_TOKENS)] = 64
 
 
 def group_tag(namespace: str, group: GroupSpec) -> bytes:
@@ -93,6 +96,9 @@ class Hello(Message):
 
     It also declares that none of this client's copies is still running: whatever the client had leased or reserved,
     from this daemon or an earlier one, ends here.
+
+    A group without `object_bytes` takes its size and parts from the group of that name of an attached client in the
+    namespace. While there is none, the answer is `not_found`.
     """
 
     namespace: Name
@@ -116,6 +122,7 @@ class Welcome(Message):
 
     segments: list[SegmentInfo]
     window_bytes: int  # ask `Fetch` for about this much at a time (at least one object), with two or three in flight
+    object_bytes: list[int] = []  # for each group
 
 
 class Ping(Message):
@@ -136,21 +143,28 @@ class Objects(msgspec.Struct):
 
 
 class Lookup(Message):
-    """Find where a chain can resume, and lease what RAM has of it. Answered by `Found`.
+    """Find where a prompt can resume, and lease what RAM has of it. Answered by `Found`.
+
+    `chains` and `loose` have an entry for each group or are empty. An entry is keys, or the number of an earlier group
+    whose entry it repeats.
 
     The lease is named by this request's id; end it with `Release`. A lease that is kept for long may expire, which
     validation then shows.
     """
 
-    chain: bytes  # [blocks, 16]
+    chain: bytes = b""  # [blocks, 16], for every group, where `chains` is empty
     held: list[list[tuple[Block, Block]]] = []  # for each group, the [start, stop) ranges that the engine has itself
+    chains: list[bytes | Count] = []
+    loose: list[bytes | Count] = []  # keys outside the chain, which have no part in the positions and are not counted
+    lease: bool = True
+    count: bool = True  # whether this is a request's one lookup for the counters and for eviction
 
 
 class Found(Message):
-    positions: bytes  # int32, ascending block counts at which all required groups can resume
-    fork: int  # blocks in the longest paged match
-    tiers: list[bytes]  # for each group, uint8 [blocks]: the fastest tier that has the object, held or not
-    leased: list[Objects]  # for each group: all that is in RAM, is not held, and serves one of the positions
+    positions: bytes  # int32, ascending: where all required groups can resume, as `kvd.resuming` counts
+    fork: int  # the position of the longest paged match
+    tiers: list[bytes]  # for each group, uint8 [blocks + loose keys]: the fastest tier that has the object, held or not
+    leased: list[Objects]  # for each group: all that is in RAM, is not held, and is loose or serves a position
 
 
 class Fetch(Message):
@@ -189,11 +203,13 @@ class Reserve(Message):
     parents: bytes  # [n, 16]: the key of the block before, or the chain's root
     blocks: bytes  # int32 [n]: position in the chain
     priorities: bytes  # uint8 [n]: 1 for a resume point that should outlive others, or 0
+    tenant: Annotated[int, msgspec.Meta(ge=0)] = 0  # a label from `kvd.tenants`
 
 
 class Reserved(Message):
     objects: Objects  # leaves out those that RAM has already, and the last `refused` of the rest
     refused: int = 0  # objects for which there is no room
+    refused_indices: bytes = b""  # int32, ascending: their positions in the request
 
 
 class Commit(Message):
@@ -224,6 +240,18 @@ class Supersede(Message):
 
     group: Count
     keys: bytes  # [n, 16]
+
+
+class Touch(Message):
+    """Count these objects as used, without a lookup. Answered by `Ok`.
+
+    With `retain_s`, RAM evicts them and the blocks that they need last of all for that long.
+    0 ends that, and counts as no use.
+    """
+
+    group: Count
+    keys: bytes  # [n, 16]
+    retain_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_RETAIN_S)] | None = None
 
 
 # Operators' requests need no `Hello`: epoch and client are 0.
@@ -341,7 +369,7 @@ class Verified(Message):
     total: int  # objects in the whole scrub, for a progress bar
 
 
-EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede
+EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch
 AdminRequest = GetStatus | ListNamespaces | ListClients | Evict | Pin | SetQuota | Flush | Verify
 Request = EngineRequest | AdminRequest
 Reply = (

@@ -93,17 +93,17 @@ class _Policy:
     def __init__(self, specs: list[GroupSpec], capacity_pages: int) -> None:
         self._catalog, self._capacity_pages = Catalog(), capacity_pages
         self._eviction = Eviction(self._catalog, capacity_pages)
-        infos = describe_groups(protocol.Hello("replay", specs, team=0))
+        _, infos, self._rule = describe_groups(protocol.Hello("replay", specs, team=0))
         self._groups = list(map(SessionGroup, specs, infos, map(self._catalog.group_id, infos)))
 
     def serve(self, prompt: Prompt, block_tokens: int) -> int:
         """Returns the blocks that were hit."""
-        catalog, survey = self._catalog, Survey(self._groups, protocol.Lookup(prompt.chain))
+        catalog, survey = self._catalog, Survey(self._groups, self._rule, protocol.Lookup(prompt.chain))
         survey.match(catalog)
         for keys, resume_point in survey.uses(self._eviction):
             self._eviction.use(keys, resume_point)
         chain = as_keys(prompt.chain)
-        self._store(self._groups[0], chain, np.flatnonzero(survey.tiers[0] == protocol.NOWHERE), 0)
+        self._store(self._groups[0], chain, np.flatnonzero(survey.tiers[: len(chain)] == protocol.NOWHERE), 0)
         for group in self._groups[1:]:
             snapshots = _snapshots(prompt, block_tokens, survey.longest, survey.fork)
             self._store(group, chain, np.array([*snapshots], np.int64) - 1, np.array([*snapshots.values()], np.uint8))

@@ -5,6 +5,7 @@ object that needs it, so chains go tail first, and what nothing can resume from 
 every object, so one ranking serves a run of evictions.
 """
 
+import itertools
 from typing import Any
 
 import numba
@@ -17,6 +18,8 @@ from kvd.core.reuse import ReuseModel
 _NOTHING, _MISSING = -1, -2
 _USELESS, _SUPERSEDED = np.float32(1e-16), np.float32(1e-8)  # factors, so that the oldest still go first
 _PRIORITY_FACTOR = 2
+_RETAINED = np.float32(1e8)
+MAX_RETAINED = 1 << 17
 _RANKED_SHARE = 64  # one ranking yields this fraction of the objects
 _GRACE_SHARE = 8  # a new block waits for its snapshot while this fraction of the capacity is written
 
@@ -69,7 +72,9 @@ class Eviction:
 
     def __init__(self, catalog: Catalog, capacity_pages: int) -> None:
         self.clock = 0
+        self.now_s = 0.0  # only retention follows the time of day
         self.pinned: set[str] = set()
+        self._retained_until_s: dict[bytes, float] = {}
         self._catalog = catalog
         self._capacity_pages = capacity_pages
         self._model = ReuseModel(max(min(4 * capacity_pages + 1024, 1 << 20), min(capacity_pages // 64, 1 << 24)))
@@ -123,6 +128,20 @@ class Eviction:
             inside = rows[self._catalog.groups_in(scope)[self._catalog.group[rows]]]
             self._catalog.used_at[inside] = np.minimum(self._catalog.used_at[inside], ranked_at)
             self._ranked[scope] = np.concatenate([np.unique(inside), ranked[~np.isin(ranked, inside)]]), ranked_at
+
+    def retain(self, keys: np.ndarray, until_s: float | None) -> None:
+        """Evict these last until then, or with None no longer. Beyond `MAX_RETAINED`, the oldest wishes lapse."""
+        retained = self._retained_until_s
+        for name in map(bytes, keys):
+            before_s = retained.pop(name, 0.0)
+            if until_s is not None:
+                retained[name] = max(before_s, until_s)
+        for name in list(itertools.islice(retained, max(0, len(retained) - MAX_RETAINED))):
+            del retained[name]
+        # The blocks that an object needs are ranked after it, so the object itself shows if a ranking is out of date.
+        rows = self._catalog.find(keys)
+        if any(np.isin(rows, ranked).any() for ranked, _ in self._ranked.values()):
+            self.rank_anew()
 
     def victims(
         self, pages: int, namespace: str | None = None, arena: int | None = None, spare: np.ndarray | None = None
@@ -223,6 +242,9 @@ class Eviction:
         hybrid = np.array([info.hybrid for info in catalog.groups], bool).take(catalog.group[rows])
         waited = used_at < self.clock - self._capacity_pages // _GRACE_SHARE
         np.multiply(worth, _USELESS, out=worth, where=hybrid & ~resumes & waited)
+        if self._retained_until_s:
+            self._retained_until_s = {name: at_s for name, at_s in self._retained_until_s.items() if at_s > self.now_s}
+            worth[np.isin(rows, catalog.find(as_keys(b"".join(self._retained_until_s))))] *= _RETAINED
 
         order = np.empty(len(rows), np.int32)
         _follow_chains(needs, ~leads & ~resumes, worth, np.zeros(len(rows), np.int32), order)

@@ -50,6 +50,8 @@ class Machine:
         self.counters = store.counters
         self.now_s = 0.0
         self.outbox: list[tuple[Call, Message]] = []
+        self.send: Callable[[], None] = lambda: None
+        """Empties the outbox, where a reply should not wait for the rest of `handle`."""
         self.sessions: dict[int, Session] = {}
         self.tickets = itertools.count(1)
         self.awaited: dict[int, Callable[[Any], None]] = {}  # what to do with the event that ends each ticket
@@ -131,16 +133,18 @@ class Machine:
     def _hello(self, call: Call, hello: protocol.Hello) -> None:
         if len(self.sessions) >= MAX_CLIENTS and call.client not in self.sessions:
             raise refusal("limit", f"kvd serves at most {MAX_CLIENTS} clients")
-        infos = describe_groups(hello)
+        specs, infos, rule = describe_groups(hello, list(self.sessions.values()))
         in_use = [group.id for session in self.sessions.values() for group in session.groups]
-        groups = list(map(SessionGroup, hello.groups, infos, self.namespaces.register(infos, in_use)))
+        groups = list(map(SessionGroup, specs, infos, self.namespaces.register(infos, in_use)))
         self._drained(call.client)
         if call.client in self.sessions:
             self._end_all(self.sessions[call.client])
         arena = next((index for index, segment in enumerate(self.segments) if segment.node == hello.node), None)
-        session = self.sessions[call.client] = Session(call.client, hello, groups, arena, self.now_s, call.request)
+        session = Session(call.client, hello, groups, rule, arena, self.now_s, call.request)
+        self.sessions[call.client] = session
         window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
-        self._reply(call, session, protocol.Welcome(self.segments, window_bytes))
+        sizes = [spec.object_bytes for spec in specs]
+        self._reply(call, session, protocol.Welcome(self.segments, window_bytes, sizes))
 
     def _serve(self, call: Call, session: Session, request: protocol.EngineRequest) -> None:
         if not isinstance(request, _NEVER_REFUSED):
@@ -151,7 +155,7 @@ class Machine:
         reply: Message = Ok()
         match request:
             case protocol.Lookup():
-                survey = Survey(session.groups, request)
+                survey = Survey(session.groups, session.rule, request)
                 session.unanswered.add(call.request)
                 return self._search(call, session, survey, 0)
             case protocol.Fetch():
@@ -173,6 +177,8 @@ class Machine:
                 keys = session.group(request.group).object_keys(block_keys(request.keys))
                 for holder in self._holders:
                     holder.supersede(keys)
+            case protocol.Touch():
+                self._touch(session.group(request.group), request)
         self._reply(call, session, reply)
 
     def _stored(self, rows: np.ndarray) -> protocol.Committed:
@@ -193,14 +199,16 @@ class Machine:
             return
         survey.match(self.store.catalog)
         if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
-            found, rows = survey.lease(self.store)
+            found, rows = survey.answer(self.store)
             self._grant(call, session, rows, found)
-            self._record(survey)
+            if survey.request.count:
+                self.send()  # recording takes about as long as answering
+                self._record(survey)
             return
         tier, ticket = self.tiers[level], next(self.tickets)
 
         def go_on(event: events.Located) -> None:
-            survey.below.reshape(-1)[asked[event.present]] = tier.code
+            survey.below[asked[event.present]] = tier.code
             self._search(call, session, survey, level + 1)
 
         if (present := tier.find(ticket, survey.keys.take(asked, axis=0))) is None:
@@ -213,7 +221,7 @@ class Machine:
         survey.count(self.store.eviction, self.counters)
         namespace = survey.groups[0].info.namespace
         self.namespaces.lookup_blocks[namespace] += survey.blocks
-        self.namespaces.hit_blocks[namespace] += survey.longest
+        self.namespaces.hit_blocks[namespace] += survey.hit_blocks
         for keys, resume_point in survey.uses(self.store.eviction):
             for holder in self._holders:
                 holder.use(keys, resume_point)
@@ -222,6 +230,13 @@ class Machine:
         if len(rows):
             session.leases[call.request] = Lease(rows, self.now_s)
         self._reply(call, session, reply)
+
+    def _touch(self, group: SessionGroup, request: protocol.Touch) -> None:
+        keys = group.object_keys(block_keys(request.keys))
+        for holder in self._holders if request.retain_s != 0 else ():
+            holder.use(keys, group.info.resumes)
+        if request.retain_s is not None:
+            self.store.eviction.retain(keys, self.now_s + request.retain_s if request.retain_s else None)
 
     def _invalid(self, group: SessionGroup, request: protocol.Invalid) -> None:
         keys = group.object_keys(block_keys(request.keys))
@@ -314,6 +329,7 @@ class Machine:
             self.counters["expired_leases"] += len(overdue)
             self._end(session, overdue)
         self.reservations.expire(self.now_s)
+        self.store.eviction.now_s = self.now_s
         for namespace in self.store.quota_bytes:  # objects that were leased when it was set
             self.store.fit_quota(namespace)
         self.store.save_hints()

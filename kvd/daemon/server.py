@@ -128,6 +128,7 @@ class Server:
             return self._status(), self._admin.namespaces()
 
     def run(self, wake_fd: int, stopping: threading.Event) -> None:
+        self._machine.send = self._send
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(wake_fd, zmq.POLLIN)

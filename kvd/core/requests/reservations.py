@@ -111,7 +111,12 @@ class Reservations:
             self._writers[rows] += 1
             session.reservations[request] = Reservation(group, rows)
         store.counters["refused_objects"] += refused
-        return Reserved(store.describe(group.info, indices, rows, with_checksums=False), refused)
+        objects = store.describe(group.info, indices, rows, with_checksums=False)
+        if not refused:
+            return Reserved(objects)
+        no_room = set(new[-refused:])
+        refused_indices = np.flatnonzero([name in no_room for name in _names(batch.keys)])
+        return Reserved(objects, refused, refused_indices.astype(np.int32).tobytes())
 
     def _allocate(self, session: Session, batch: Batch, indices: np.ndarray) -> np.ndarray:
         if not len(indices):

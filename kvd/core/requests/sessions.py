@@ -1,16 +1,18 @@
 """What the daemon knows of an attached client, and how it answers."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from kvd import protocol
 from kvd.core.catalog import as_keys
 from kvd.protocol import KEY_BYTES, Error, GroupSpec, Hello, Message, ProtocolError
+from kvd.resuming import ResumeRule
 from shm.headers import GroupInfo
 
-WHOLE_PREFIX = protocol.MAX_CHAIN_BLOCKS + 1
 _KEPT_REPLIES = 2 * protocol.MAX_IN_FLIGHT
 
 
@@ -40,14 +42,22 @@ class SessionGroup(NamedTuple):
     def object_keys(self, keys: np.ndarray) -> np.ndarray:
         return as_keys(self.info.tag * len(keys)) ^ keys
 
-    @property
-    def reach(self) -> int:
-        """How many of the objects before a position are needed to resume there."""
-        return {"paged": WHOLE_PREFIX, "window": self.spec.window_blocks, "state": 1, "optional": 0}[self.spec.kind]
+
+def _with_size(spec: GroupSpec, namespace: str, sessions: Iterable["Session"]) -> GroupSpec:
+    if spec.object_bytes:
+        return spec
+    others = (group.spec for other in sessions if other.hello.namespace == namespace for group in other.groups)
+    for other in others:
+        if (other.name, other.kind) == (spec.name, spec.kind):
+            return msgspec.structs.replace(spec, object_bytes=other.object_bytes, parts=other.parts)
+    raise refusal("not_found", f"no worker with the group {spec.name!r} is attached yet")
 
 
-def describe_groups(hello: Hello) -> list[GroupInfo]:
-    specs = hello.groups
+def describe_groups(
+    hello: Hello, sessions: Sequence["Session"] = ()
+) -> tuple[list[GroupSpec], list[GroupInfo], ResumeRule]:
+    """Checks a client's groups. Those without a size get it from the last of the `sessions` that has one."""
+    specs = [_with_size(spec, hello.namespace, reversed(sessions)) for spec in hello.groups]
     if len({spec.name for spec in specs}) < len(specs):
         raise refusal("malformed", "two groups have the same name")
     if all(spec.kind == "optional" for spec in specs):
@@ -57,13 +67,22 @@ def describe_groups(hello: Hello) -> list[GroupInfo]:
             raise refusal("malformed", f"group {spec.name!r}: each part must be a multiple of 8 bytes")
         if spec.kind == "window" and not spec.window_blocks:
             raise refusal("malformed", f"group {spec.name!r}: a window needs window_blocks")
-    tags = [protocol.group_tag(hello.namespace, spec) for spec in specs]
-    lead = next((tag for tag, spec in zip(tags, specs, strict=True) if spec.kind == "paged"), None)
-    hybrid = any(spec.kind in ("state", "window") for spec in specs)
-    return [
-        GroupInfo(tag, hello.namespace, hello.model, s.name, s.kind, s.object_bytes, s.parts, lead or tag, hybrid)
-        for tag, s in zip(tags, specs, strict=True)
-    ]
+    try:
+        rule = ResumeRule(specs)
+    except ValueError as error:
+        raise refusal("malformed", str(error)) from None
+    return specs, [_describe(hello, spec, specs) for spec in specs], rule
+
+
+def _describe(hello: Hello, spec: GroupSpec, specs: list[GroupSpec]) -> GroupInfo:
+    # A group hangs on the first paged group only if that has a block, and so a key, wherever its own end.
+    first = next((other for other in specs if other.kind == "paged"), None)
+    family = [other for other in specs if first and other.block_tokens % first.block_tokens == 0]
+    lead, family = (first, family) if first and spec in family else (spec, [spec])
+    hybrid = any(other.kind in ("state", "window") for other in family)
+    tag, lead_tag = (protocol.group_tag(hello.namespace, one) for one in (spec, lead))
+    names = hello.namespace, hello.model, spec.name, spec.kind
+    return GroupInfo(tag, *names, spec.object_bytes, spec.parts, lead_tag, hybrid)
 
 
 class Lease(NamedTuple):
@@ -76,6 +95,7 @@ class Session:
     client: int
     hello: Hello
     groups: list[SessionGroup]
+    rule: ResumeRule
     arena: int | None
     heard_s: float
     last_request: int
