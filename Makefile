@@ -15,11 +15,16 @@ venv: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
+# The tests use only these libraries' Python files, so the wheels of one platform serve on all.
+.venv/format-libraries: tests/format-libraries.txt | venv
+	rm -rf $@
+	$(BIN)/pip install --no-deps --python-version 3.11 --platform manylinux2014_x86_64 --target $@ --requirement $<
+
 run: venv
 	$(BIN)/inferd serve $(MODEL) $(ARGS)
 
 # The tests start hundreds of processes, which should not each compile the sources.
-test: venv
+test: venv .venv/format-libraries
 	$(BIN)/python -m compileall -q kvd inferd shm kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 

@@ -1,7 +1,7 @@
 """What the text process knows about the model."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from inferd.api.decoding import check_token_ids
 from inferd.text.chat import ChatTemplate
@@ -28,9 +28,10 @@ class TextModel:
         tokenizer: Tokenizer | None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        hf_overrides: dict[str, Any] | None = None,
     ) -> Self:
         added_ids = tokenizer.added_ids if tokenizer else {}
-        defaults, eos_ids = read_generation(model, added_ids)
+        defaults, eos_ids = read_generation(model, added_ids, hf_overrides)
         if tokenizer and tokenizer.eos_id is not None:
             eos_ids.add(tokenizer.eos_id)
         template = ChatTemplate(tokenizer, tokenizer.chat_template) if tokenizer and tokenizer.chat_template else None

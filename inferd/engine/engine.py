@@ -19,6 +19,7 @@ from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.loading import open_model
 from inferd.text.grammar import GrammarCompiler, GrammarError, Matcher
+from inferd.weights.files import ModelFiles
 from kvd.client import root_key
 
 POLL_S = 1e-4
@@ -37,7 +38,8 @@ class Engine:
         self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
         self._grammars = None
         if config.tokenizer is not None:
-            self._grammars = self._compiler.submit(GrammarCompiler, config.tokenizer, source.spec.vocab_size)
+            tokenizer = str(ModelFiles.of_tokenizer(config).with_tokenizer())
+            self._grammars = self._compiler.submit(GrammarCompiler, tokenizer, source.spec.vocab_size)
         self._followers = Followers(config, place, device, on_rank_death)
         self.worker = Worker(config, source, place, device)
         plan = self.worker.plan

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from inferd.config import EngineConfig
+from inferd.engine.execution.place import Place, usable_bytes
 from inferd.engine.execution.storage import Layout
 from inferd.engine.limits import SCORED_ROWS, STEPS_IN_FLIGHT, Limits
 from inferd.errors import StartupError
@@ -62,6 +63,13 @@ class Plan:
 
 
 def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
+    if config.device == "cpu":
+        if gpu_memory_bytes:
+            raise StartupError("--gpu-memory contradicts --device cpu, which plans for this machine's free memory")
+        ranks = config.tensor_parallel_size
+        usable = usable_bytes(config, Place(size=ranks, local_size=ranks), torch.device("cpu"))
+        plan = make_plan(config, open_model(config, "cpu"), "cpu", usable)
+        return f"On this machine's CPU, with {format_size(usable * ranks)} available.\n{plan.table()}"
     total = gpu_memory_bytes or _DEFAULT_GPU_BYTES
     plan = make_plan(config, open_model(config, "cuda"), "cuda", int(total * config.gpu_memory_utilization))
     return f"On a GPU with {format_size(total)}, of which {config.gpu_memory_utilization:.0%} is used.\n{plan.table()}"

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
-from inferd.weights.formats.base import Matrix, Scheme, WeightFormat
+from inferd.weights.formats.base import Matrix, WeightFormat
+from inferd.weights.formats.scheme import Scheme
 from inferd.weights.tensors import Fill, Stored, Tensors, normal
 from inferd_kernels.matmul import Dense, Weight, linear
 
@@ -34,7 +35,7 @@ def replicated(name: str, outputs: int, inputs: int) -> Matrix:
 
 
 def exact(matrix: Matrix) -> Matrix:
-    """Marks a matrix that stays unquantised."""
+    """Marks a matrix that stays unquantised unless the checkpoint stores it packed."""
     return replace(matrix, quantizable=False)
 
 
@@ -115,6 +116,11 @@ class Builder:
     def projections(self, *matrices: Matrix) -> Projections:
         runs = [list(run) for _, run in itertools.groupby(matrices, self._scheme.format_of)]
         return Projections([(self.weight(*run), [matrix.local_outputs for matrix in run]) for run in runs])
+
+    def pass_over(self, module: str, copy_of: str | None = None) -> None:
+        """See `Tensors.pass_over`. Any other stored tensor that the model does not read stops the load."""
+        if self._tensors:
+            self._tensors.pass_over(module, copy_of)
 
     def scratch_bytes(self, tokens: int) -> int:
         """The most that any one matmul allocates beside its input and output."""

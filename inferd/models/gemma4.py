@@ -98,7 +98,7 @@ class Gemma4Config(FamilyConfig, kw_only=True):
         settings, kinds = self.rope_parameters or _DEFAULT_ROPES, sorted(set(self.layer_types))
         if missing := [kind for kind in kinds if kind not in settings]:
             raise StartupError(f"config.json's rope_parameters lack {missing[0]}")
-        return {kind: Rope.parse(settings[kind]) for kind in kinds}
+        return {kind: Rope.parse(None, settings[kind]) for kind in kinds}
 
     def groups(self) -> list[CacheGroup]:
         return [self.attention(GLOBAL), self.attention(SLIDING)]

@@ -36,7 +36,7 @@ class LlamaConfig(FamilyConfig, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        rope = Rope.parse(self.rope_scaling or self.rope_parameters or {}, rope_theta=self.rope_theta)
+        rope = Rope.parse(self.rope_scaling, self.rope_parameters, rope_theta=self.rope_theta)
         if rope.partial_rotary_factor != 1:
             raise StartupError("config.json has a partial_rotary_factor, which is not supported for this family")
         return rope

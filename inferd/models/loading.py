@@ -1,9 +1,9 @@
 """From a model's name to its description, its memory needs and, at last, its weights."""
 
+import logging
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import msgspec
 import torch
@@ -13,10 +13,8 @@ from inferd.config import EngineConfig
 from inferd.errors import StartupError
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
-from inferd.models.family import FamilyConfig, Model
-from inferd.models.gemma4 import Gemma4Config
-from inferd.models.llama import LlamaConfig, Qwen3Config
-from inferd.models.qwen3_5 import Qwen35Config, Qwen35MoeConfig
+from inferd.models.config_file import read_config
+from inferd.models.family import Model
 from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.dummy import DummyTensors
@@ -24,13 +22,7 @@ from inferd.weights.files import ModelFiles
 from inferd.weights.formats import select_scheme
 from inferd.weights.tensors import Tensors
 
-FAMILIES: dict[str, type[FamilyConfig]] = {
-    "llama": LlamaConfig,
-    "qwen3": Qwen3Config,
-    "qwen3_5": Qwen35Config,
-    "qwen3_5_moe": Qwen35MoeConfig,
-    "gemma4": Gemma4Config,
-}
+log = logging.getLogger("inferd")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -46,41 +38,25 @@ class ModelSpec:
     """All of the config, dtype and quantisation that affects the numbers. MTP and the number of ranks do not."""
 
 
-class _Envelope(msgspec.Struct):
-    """The fields that may stand at the top of config.json or in its text_config."""
-
-    model_type: str = ""
-    architectures: list[str] | None = None
-    text_config: dict[str, Any] | None = None
-    quantization_config: dict[str, Any] | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
-
-
 class ModelSource:
-    """A model of which only the config has been read."""
+    """A model of which only the config has been read. Loading corrects `spec` and the sizes by what is stored."""
 
     def __init__(self, config: EngineConfig, device_type: str) -> None:
-        self._files = ModelFiles(config.model)
+        self._files = ModelFiles.of_model(config)
         self._dummy, self._drafts = config.load_format == "dummy", config.num_speculative_tokens > 0
-        settings = self._files.config()
-        outer = _convert(settings, _Envelope)
-        text = outer.text_config or settings
-        inner = _convert(text, _Envelope)
-        family = _family(outer)
-        # transformers ties the head by the outer config's word.
-        tied = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
-        self._config = _convert(text | tied, FAMILIES[family])
-        self._prefix = "model.language_model" if outer.text_config else "model"
-        self._scheme = select_scheme(outer.quantization_config or inner.quantization_config, config.quantization)
-        stored_dtype = inner.dtype or inner.torch_dtype or outer.dtype or outer.torch_dtype or "bfloat16"
-        dtype = config.dtype if config.dtype != "auto" else "float32" if device_type == "cpu" else stored_dtype
+        file = read_config(self._files.with_settings(), config.hf_overrides)
+        family, self._config, self._prefix = file.family, file.text, file.prefix
+        self._scheme = select_scheme(file.quantization_config, config.quantization)
+        if file.unknown_fields:
+            log.warning(
+                "inferd does not know these fields of config.json, and ignores them: %.500r", file.unknown_fields
+            )
+        dtype = config.dtype if config.dtype != "auto" else "float32" if device_type == "cpu" else file.dtype
         if dtype not in DTYPES:
             raise StartupError(f"config.json's dtype {dtype!r} is not supported; pass --dtype {'|'.join(DTYPES)}")
         groups = [g for g in self._config.groups() if g.layers and (self._drafts or g.kind != "optional")]
         if self._drafts and all(group.kind != "optional" for group in groups):
             raise StartupError(f"MTP needs a Qwen3.5 or 3.6 model that declares a head, and this {family} has none")
-        identity = [family, self._config.numbers(), dtype, self._scheme.identity]
         self.spec = ModelSpec(
             family=family,
             vocab_size=self._config.vocab_size,
@@ -88,7 +64,7 @@ class ModelSource:
             max_positions=self._config.max_position_embeddings,
             dtype=DTYPES[dtype],
             groups=tuple(groups),
-            identity=msgspec.json.encode(identity, order="sorted").decode(),
+            identity=self._identity(family, DTYPES[dtype]),
         )
         self._plans: dict[Shard, tuple[Builder, Model]] = {}
         self._plan(Shard())
@@ -127,20 +103,31 @@ class ModelSource:
             builder = Builder(self._scheme, shard, self.spec.dtype, tensors, stack.enter_context(progress).update)
             model = self._config.build(builder, self._prefix, self._drafts)
             if isinstance(tensors, Checkpoint):
-                tensors.refuse_leftovers()
+                tensors.refuse_leftovers(self._drafts)
             model.weights_digest = tensors.digest()
         if device.type == "cuda":
             torch.cuda.empty_cache()
         return model
 
     def _open_checkpoint(self, stack: ExitStack, device: torch.device, shard: Shard) -> Checkpoint:
-        checkpoint = stack.enter_context(Checkpoint(self._files.weight_paths(), device, shard))
+        if len(commits := set(shard.gather_objects(self._files.commit)) - {None}) > 1:
+            raise StartupError(f"the ranks found the commits {sorted(commits)} of the model; name one with --revision")
+        checkpoint = stack.enter_context(Checkpoint(self._files.weights(self._drafts), device, shard))
         if self._drafts and not checkpoint.has_module("mtp"):
             raise StartupError(
                 "config.json declares an MTP head, but the checkpoint has no mtp.* tensors; "
                 "start without --speculative-config"
             )
+        if self._config.tie_word_embeddings and checkpoint.has_own_head(f"{self._prefix}.embed_tokens"):
+            log.warning("config.json has tie_word_embeddings, but the stored lm_head differs, so that one is used.")
+            self._config = msgspec.structs.replace(self._config, tie_word_embeddings=False)
+            self.spec = replace(self.spec, identity=self._identity(self.spec.family, self.spec.dtype))
+        self._scheme, self._plans = self._scheme.as_stored(checkpoint.is_packed), {}
         return checkpoint
+
+    def _identity(self, family: str, dtype: torch.dtype) -> str:
+        identity = [family, self._config.numbers(), str(dtype).removeprefix("torch."), self._scheme.identity]
+        return msgspec.json.encode(identity, order="sorted").decode()
 
     def _plan(self, shard: Shard) -> tuple[Builder, Model]:
         if shard not in self._plans:
@@ -168,23 +155,5 @@ class ModelSource:
 
 
 def open_model(config: EngineConfig, device_type: str) -> ModelSource:
-    """Reads config.json alone, and raises StartupError for whatever in it or in the flags cannot be served."""
+    """Reads no weights, and raises StartupError for whatever in it or in the flags cannot be served."""
     return ModelSource(config, device_type)
-
-
-def _convert(settings: dict[str, Any], kind: Any) -> Any:
-    try:
-        return msgspec.convert(settings, kind)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"config.json is not valid: {error}") from error
-
-
-def _family(envelope: _Envelope) -> str:
-    family, architectures = envelope.model_type.removesuffix("_text"), envelope.architectures or []
-    generates = all(name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in architectures)
-    if family not in FAMILIES or not generates:
-        raise StartupError(
-            f"the architecture {architectures} (model_type {envelope.model_type!r}) is not supported; "
-            f"inferd runs language models of the types {', '.join(FAMILIES)}"
-        )
-    return family

@@ -35,6 +35,7 @@ class HybridConfig(FamilyConfig, kw_only=True):
     linear_conv_kernel_dim: Count = 4
     hidden_act: str = "silu"
     attn_output_gate: bool = True
+    output_gate_type: str | None = None
     rope_theta: Any = 10_000.0
     partial_rotary_factor: Any = 0.25
     rope_scaling: dict[str, Any] | None = None
@@ -46,7 +47,14 @@ class HybridConfig(FamilyConfig, kw_only=True):
         super().__post_init__()
         self.require("hidden_act", "silu")
         self.require("attn_output_gate", True)
+        self.require("output_gate_type", None, "silu", "swish", "sigmoid")
         self.check_layer_types(self.kinds, "linear_attention", "full_attention")
+
+    def numbers(self) -> dict[str, Any]:
+        numbers = super().numbers()
+        if self.output_gate_type != "sigmoid":  # The other values are names of SiLU, and stored keys have none.
+            del numbers["output_gate_type"]
+        return numbers
 
     @property
     def kinds(self) -> list[str]:
@@ -55,8 +63,8 @@ class HybridConfig(FamilyConfig, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        settings = self.rope_scaling or self.rope_parameters or {}
-        return Rope.parse(settings, rope_theta=self.rope_theta, partial_rotary_factor=self.partial_rotary_factor)
+        defaults = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
+        return Rope.parse(self.rope_scaling, self.rope_parameters, **defaults)
 
     @property
     def attention(self) -> AttentionGroup:
@@ -119,7 +127,7 @@ class SparseMlp:
     def __init__(self, config: Qwen35MoeConfig, builder: Builder, name: str) -> None:
         size, count = config.hidden_size, config.num_experts
         gates = replicated(f"{name}.gate", count, size), replicated(f"{name}.shared_expert_gate", 1, size)
-        self._router = builder.weight(*aligned(*map(exact, gates)))
+        self._router = builder.projections(*aligned(*map(exact, gates)))
         self._logits = count + 1
         self._mixture = Mixture(
             builder,
@@ -133,7 +141,7 @@ class SparseMlp:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._mixture(x, linear(x, self._router)[:, : self._logits])
+        return self._mixture(x, self._router.joined(x)[:, : self._logits])
 
     def activation_bytes(self, tokens: int) -> int:
         return self._mixture.activation_bytes(tokens)
@@ -181,7 +189,9 @@ class Qwen35(Model):
             mixer = (
                 Attention(builder, f"{name}.self_attn", size, attention, layer, style)
                 if kind == "full_attention"
-                else DeltaNet(builder, f"{name}.linear_attn", size, state, layer, eps)
+                else DeltaNet(
+                    builder, f"{name}.linear_attn", size, state, layer, eps, config.output_gate_type == "sigmoid"
+                )
             )
             blocks.append((mixer, config.feed_forward(builder, f"{name}.mlp")))
         self._stack = PreNormStack(builder, prefix, blocks, size, eps, NORM_OFFSET)

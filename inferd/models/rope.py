@@ -9,6 +9,7 @@ import torch
 from inferd.errors import StartupError
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
+_OF_EVERY_TYPE = ("rope_theta", "partial_rotary_factor")
 _NEEDS = {
     "default": (),
     "linear": ("factor",),
@@ -29,8 +30,13 @@ class Rope(msgspec.Struct, frozen=True):
     original_max_position_embeddings: _Positive = 1.0
 
     @classmethod
-    def parse(cls, settings: dict[str, Any], **defaults: Any) -> "Rope":
+    def parse(cls, scaling: dict[str, Any] | None, parameters: dict[str, Any] | None, **defaults: Any) -> "Rope":
+        """From `rope_scaling` and `rope_parameters`. The former wins, but keeps the base that only the latter names."""
+        settings = scaling or parameters or {}
+        defaults |= {name: value for name, value in (parameters or {}).items() if name in _OF_EVERY_TYPE}
         kind = settings.get("rope_type", settings.get("type", "default"))
+        if settings.get("type", kind) not in (kind, "mrope"):
+            raise StartupError(f"config.json's rope has both type={settings['type']!r} and rope_type={kind!r}")
         if not isinstance(kind, str) or kind not in _NEEDS:
             raise StartupError(f"the rope type {kind!r} is not supported (only {', '.join(_NEEDS)})")
         if missing := [name for name in _NEEDS[kind] if name not in settings]:
@@ -39,6 +45,10 @@ class Rope(msgspec.Struct, frozen=True):
             return msgspec.convert({**defaults, **settings, "rope_type": kind}, cls)
         except msgspec.ValidationError as error:
             raise StartupError(f"config.json's rope settings are not valid: {error}") from error
+
+    @property
+    def is_stretched_from_original(self) -> bool:
+        return "original_max_position_embeddings" in _NEEDS[self.rope_type]
 
     def inverse_frequencies(self, head_dim: int, device: torch.device) -> torch.Tensor:
         """Computed on the CPU in float32, so that every device turns a far position by the same angles."""

@@ -1,13 +1,13 @@
 """What a checkpoint's small files say about generating text: stop ids and sampling defaults."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from inferd.errors import StartupError
-from inferd.weights.files import download, read_json
+from inferd.weights.files import ModelFiles, read_settings
+from inferd.weights.overrides import overridden
 
 # These families end a turn with tokens that their config.json leaves out.
 _TURN_ENDS = {"qwen3": ("<|im_end|>", "<|endoftext|>"), "gemma4": ("<turn|>", "<|tool_response>")}
@@ -24,17 +24,13 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     max_new_tokens: int | None = None
 
 
-def find_file(source: str, name: str) -> Path | None:
-    """A file of a folder or a hub repository, or None if it has none of that name."""
-    if Path(source).is_dir():
-        path = Path(source, name)
-        return path if path.is_file() else None
-    return download(source, name)
-
-
-def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[GenerationDefaults, set[int]]:
+def read_generation(
+    model: str, added_tokens: Mapping[str, int], overrides: dict[str, Any] | None = None
+) -> tuple[GenerationDefaults, set[int]]:
     """The model's sampling defaults, and the ids that end its replies."""
-    config, generation = read_settings(model, "config.json"), read_settings(model, "generation_config.json")
+    folder = ModelFiles(model).with_settings()
+    config = overridden(read_settings(folder, "config.json"), overrides or {})
+    generation = read_settings(folder, "generation_config.json")
     stop_ids: set[int] = set()
     try:
         defaults = msgspec.convert({k: v for k, v in generation.items() if v is not None}, GenerationDefaults)
@@ -47,18 +43,3 @@ def read_generation(model: str, added_tokens: Mapping[str, int]) -> tuple[Genera
         if str(config.get("model_type")).startswith(family):
             stop_ids.update(added_tokens[name] for name in names if name in added_tokens)
     return defaults, stop_ids
-
-
-def read_settings(source: str, name: str) -> dict[str, Any]:
-    """A JSON file of a folder or a hub repository. One that is missing is empty."""
-    path = find_file(source, name)
-    return read_json(path, dict[str, Any]) if path else {}
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text; save it as UTF-8") from error

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from inferd.errors import StartupError
-from inferd.text.checkpoint import find_file, read_text
+from inferd.weights.files import ModelFiles, read_text
 
 # Terse errors, since the verbose ones quote the user's text.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -28,7 +28,7 @@ class GrammarCompiler:
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._problem = f"{tokenizer} has no tokenizer.json"
         try:
-            if path := find_file(tokenizer, "tokenizer.json"):
+            if (path := ModelFiles(tokenizer).with_tokenizer() / "tokenizer.json").is_file():
                 self._tokenizer = _with_spare_end(msgspec.json.decode(read_text(path)), vocab_size)
         except (StartupError, OSError, ValueError, LookupError, TypeError) as error:
             self._problem = str(error)

@@ -6,6 +6,7 @@ signs off Hindi and Thai letters.
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from inferd.errors import StartupError
-from inferd.text.checkpoint import find_file, read_settings, read_text
+from inferd.weights.files import ModelFiles, read_settings, read_text
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class _Settings(msgspec.Struct):
 def read_tokenizer(source: str) -> TokenizerFiles:
     """`source` is a folder or a hub name. Raises `StartupError`."""
     try:
-        return _read(source)
+        return _read(ModelFiles(source).with_tokenizer())
     except StartupError:
         raise
     except Exception as error:  # The tokenizers library raises plain exceptions.
@@ -59,19 +60,19 @@ def read_tokenizer(source: str) -> TokenizerFiles:
         ) from error
 
 
-def _read(source: str) -> TokenizerFiles:
-    fields = read_settings(source, "tokenizer_config.json")
+def _read(folder: Path) -> TokenizerFiles:
+    fields = read_settings(folder, "tokenizer_config.json")
     settings = msgspec.convert(fields, _Settings, str_keys=True)
     if settings.added_tokens_decoder is None:
-        fields |= read_settings(source, "special_tokens_map.json")
-    if path := find_file(source, "tokenizer.json"):
+        fields |= read_settings(folder, "special_tokens_map.json")
+    if (path := folder / "tokenizer.json").is_file():
         backend, named = Backend.from_str(read_text(path)), _named_tokens(fields)
         _add_declared_tokens(backend, settings.added_tokens_decoder or {}, named)
     else:
-        backend, named = _convert(source)
+        backend, named = _convert(folder)
 
     template = settings.chat_template
-    if path := find_file(source, "chat_template.jinja"):
+    if (path := folder / "chat_template.jinja").is_file():
         template = read_text(path)
     elif isinstance(template, list):
         template = next((each.template for each in template if each.name == "default"), None)
@@ -96,11 +97,11 @@ def _add_declared_tokens(backend: Backend, declared: dict[int, _Added], named: d
     backend.add_special_tokens([text for text in {*named.values()} - present if backend.token_to_id(text) is not None])
 
 
-def _convert(source: str) -> tuple[Backend, dict[str, str]]:
+def _convert(folder: Path) -> tuple[Backend, dict[str, str]]:
     """Builds a tokenizer from the older files, such as vocab.json with merges.txt."""
     from transformers import AutoTokenizer
 
-    converted = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     backend = converted.backend_tokenizer
     # From a folder with a config alone, transformers makes a tokenizer that has no vocabulary.
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()) + 1:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
 from typing import Self
@@ -16,29 +15,42 @@ import torch
 
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
+from inferd.weights.files import WeightFiles
+from inferd.weights.names import canonical, part_of
 from inferd.weights.safetensors_file import DTYPES, Entry, SafetensorsFile
-from inferd.weights.tensors import Stored, canonical
+from inferd.weights.tensors import Stored
 
 # One reader reaches neither a fast disk's speed nor the page cache's.
 READ_THREADS = 8
 PIECE_BYTES = 8 << 20
 MAX_EXPERTS = 4096
 _CONVERTIBLE = {torch.float32, torch.float16, torch.bfloat16}
-_NUMBERED_MODULE = re.compile(r"model\.layers\.\d+\.((mlp\.)?experts\.\d+\.)?")
+_REDUNDANT = re.compile(
+    r"""
+    # Rope tables, which follow from the config.
+    .*\.rotary_emb\.\w+
+    # Calibrated ranges of activations. Ours are not rounded, or are scaled by their own size.
+    | .*\.(input_(scale|global_scale|zero_point)|activation_scale|(q|k|v|kv|prob)_(scale|zero_point))
+    # A packed matrix's shape, which follows from the config.
+    | .*\.weight_shape
+    """,
+    re.VERBOSE,
+)
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Checkpoint:
     """A context manager. The files are hashed in the background from the start, each by one of the ranks."""
 
-    def __init__(self, paths: Sequence[Path], device: torch.device, shard: Shard) -> None:
+    def __init__(self, files: WeightFiles, device: torch.device, shard: Shard) -> None:
         self.device = device
         self._shard = shard
         self._used: set[str] = set()
         with ExitStack() as stack:
             self._files = []
             self._entries: dict[str, Entry] = {}
-            for path in paths:
+            self._modules: dict[str, list[str]] = {}
+            for path in (*files.identifying, *files.drafting):
                 self._files.append(file := SafetensorsFile(path))
                 stack.callback(file.close)
                 for entry in file.entries():
@@ -47,7 +59,8 @@ class Checkpoint:
             hashers = stack.enter_context(ThreadPoolExecutor(len(os.sched_getaffinity(0)), "hash"))
             cancelled = Event()
             stack.callback(cancelled.set)
-            self._hashes = [hashers.submit(file.sha256, cancelled) for file in self._files[shard.rank :: shard.size]]
+            own = self._files[shard.rank : len(files.identifying) : shard.size]
+            self._hashes = [hashers.submit(file.sha256, cancelled) for file in own]
             self._buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
             for _ in range(READ_THREADS):
                 self._buffers.put(torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
@@ -61,6 +74,27 @@ class Checkpoint:
 
     def has_module(self, name: str) -> bool:
         return any(key.startswith(f"{name}.") for key in self._entries)
+
+    def is_packed(self, module: str) -> bool:
+        """Whether a matrix is stored in some other way than as plain numbers."""
+        module = canonical(module)
+        weight = self._entries.get(f"{module}.weight")
+        return module in self._modules and (weight is None or DTYPES.get(weight.dtype) not in _CONVERTIBLE)
+
+    def has_own_head(self, embedding: str) -> bool:
+        """For a config that ties the head to the embedding. As in transformers, either may stand for both."""
+        if "lm_head.weight" in self._entries and canonical(embedding) not in self._modules:
+            self._entries[f"{canonical(embedding)}.weight"] = self._entries.pop("lm_head.weight")
+            self._modules["lm_head"].remove("weight")
+        self.pass_over("lm_head", copy_of=embedding)
+        leaves = set(self._modules.get("lm_head", ())) - {"bias"}
+        return any(f"lm_head.{leaf}" not in self._used for leaf in leaves)
+
+    def pass_over(self, module: str, copy_of: str | None = None) -> None:
+        for leaf in self._modules.get(canonical(module), ()):
+            name = canonical(f"{module}.{leaf}")
+            if copy_of is None or _are_equal(self._entries[name], self._entries.get(canonical(f"{copy_of}.{leaf}"))):
+                self._used.add(name)
 
     def read(self, stored: Stored) -> torch.Tensor:
         names = [stored.name.format(expert) for expert in range(stored.experts)] or [stored.name]
@@ -84,19 +118,21 @@ class Checkpoint:
             file.check_unchanged()
         return hashlib.sha256(" ".join(sorted(one for digests in of_ranks for one in digests)).encode()).hexdigest()
 
-    def refuse_leftovers(self) -> None:
-        """Further layers, experts or biases mean that the config describes another model. Towers and caches do not."""
-        used_modules = {found[0] for name in self._used if (found := _NUMBERED_MODULE.match(name))}
+    def refuse_leftovers(self, drafts: bool) -> None:
+        """A tensor that was neither read nor is known to be redundant means that the config describes another model."""
         for name in self._entries:
-            module = _NUMBERED_MODULE.match(name)
-            is_bias = name.endswith(".bias") and f"{name.removesuffix('.bias')}.weight" in self._used
-            if is_bias or (module and module[0] not in used_modules):
+            if name in self._used or part_of(name) not in ("text", "mtp" if drafts else "text"):
+                continue
+            adds_nothing = name.endswith((".bias", ".weight_zero_point")) and _is_zero(self._entries[name])
+            if not (adds_nothing or _REDUNDANT.fullmatch(name)):
                 raise StartupError(f"the checkpoint holds {name!r}, for which config.json's model has no use")
 
     def _add(self, entry: Entry) -> None:
         for name, part in _as_separate_tensors(entry):
             if (other := self._entries.setdefault(canonical(name), part)) is not part:
                 raise StartupError(f"the tensor {name!r} is stored twice, in {other.file.path} and {entry.file.path}")
+            module, _, leaf = canonical(name).rpartition(".")
+            self._modules.setdefault(module, []).append(leaf)
 
     def _entry(self, name: str, stored: Stored) -> Entry:
         entry = self._entries.get(canonical(name))
@@ -127,6 +163,26 @@ class Checkpoint:
                 target.copy_(values.to(self.device)[:, columns.start : columns.stop])
         finally:
             self._buffers.put(buffer)
+
+
+def _values(entry: Entry) -> Iterator[torch.Tensor]:
+    """A tensor's values, in flat pieces of one length whatever their type."""
+    dtype, count, step = DTYPES[entry.dtype], math.prod(entry.shape), PIECE_BYTES // 8
+    for start in range(0, count, step):
+        piece = torch.empty(min(step, count - start) * dtype.itemsize, dtype=torch.uint8)
+        entry.file.read_into(piece.numpy().data, entry.offset_bytes + start * dtype.itemsize)
+        yield piece.view(dtype)
+
+
+def _are_equal(first: Entry, second: Entry | None) -> bool:
+    if second is None or first.shape != second.shape or not {first.dtype, second.dtype} <= DTYPES.keys():
+        return False
+    pairs = zip(_values(first), _values(second), strict=True)
+    return all(torch.equal(a, b) if a.dtype == b.dtype else torch.equal(a.double(), b.double()) for a, b in pairs)
+
+
+def _is_zero(entry: Entry) -> bool:
+    return entry.dtype in DTYPES and not any(piece.float().any() for piece in _values(entry))
 
 
 def _row_bytes(entry: Entry) -> int:

@@ -4,7 +4,8 @@ import hashlib
 
 import torch
 
-from inferd.weights.tensors import Stored, canonical
+from inferd.weights.names import canonical
+from inferd.weights.tensors import Stored
 
 # Change this with any fill, so that caches written with the old values stop matching.
 VERSION = 1
@@ -30,6 +31,9 @@ class DummyTensors:
             whole = whole.narrow(axis + 1, stored.columns.start, len(stored.columns))
         rows = stored.rows or [range(stored.shape[0])]
         return torch.cat([whole.narrow(axis, part.start, len(part)) for part in rows], axis)
+
+    def pass_over(self, module: str, copy_of: str | None = None) -> None:
+        """Nothing is made that is not read."""
 
     def digest(self) -> str:
         # A seed gives other values on another kind of device, and torch does not promise them across versions.

@@ -18,11 +18,6 @@ def uniform(low: float, high: float) -> Fill:
     return lambda tensor, generator: tensor.uniform_(low, high, generator=generator)
 
 
-def canonical(name: str) -> str:
-    """One name for a tensor, whether or not its checkpoint nests the text model beside a vision tower."""
-    return name.replace("model.language_model.", "model.", 1)
-
-
 @dataclass(frozen=True)
 class Stored:
     """A tensor as a checkpoint holds it, and the part of it that this rank wants."""
@@ -54,6 +49,9 @@ class Tensors(Protocol):
 
     def read(self, stored: Stored) -> torch.Tensor:
         """A new contiguous tensor on the device. Raises StartupError if it is missing or not as described."""
+
+    def pass_over(self, module: str, copy_of: str | None = None) -> None:
+        """Says that a module's tensors have no use: in any case, or provided that they repeat another module's."""
 
     def digest(self) -> str:
         """What identifies the content of all tensors. Every rank calls this once, after its last read."""

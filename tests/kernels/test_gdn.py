@@ -1,6 +1,7 @@
 """Gated DeltaNet's outputs and states against a token-by-token float64 recurrence, in pools poisoned with NaN."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -30,10 +31,10 @@ ALL = [INTERPRETED, *FAST]
 class Layer:
     """The last layer of a model, and one text whose prefixes all sequences share."""
 
-    def __init__(self, kind, tokens, max_query=MAX_QUERY):
+    def __init__(self, kind, tokens, max_query=MAX_QUERY, **options):
         torch.manual_seed(0)
         self.shape, self.dtype, self.device = KINDS[kind]
-        self.weights = gdn.random_weights(self.shape, self.dtype, self.device)
+        self.weights = replace(gdn.random_weights(self.shape, self.dtype, self.device), **options)
         self.text = gdn.random_projection(self.shape, tokens, self.dtype, self.device)
         self.outputs, self.states = gdn.recurrence(self.shape, self.weights, self.text, range(min(tokens, 200) + 1))
         self.conv, self.recurrent = gdn.poisoned_pools(self.shape, LAYERS, SLOTS, self.dtype, self.device)
@@ -175,6 +176,13 @@ def check_decode(layer, query_len, cases):
 @pytest.mark.parametrize("kind", ALL)
 def test_decode_step(kind):
     check_decode(Layer(kind, 70), 1, [(1, 1, True), (63, 1, True), (63, 1, False), (64, 1, True)])
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_a_sigmoid_gate_in_decode_and_prefill(kind):
+    layer = Layer(kind, 8, sigmoid_gate=True)
+    check_decode(layer, 1, [(3, 1, False)])
+    layer.check_output(layer.prefill(GdnSequence(0, 8, 0, 1))[0], 0)
 
 
 @pytest.mark.parametrize("kind", ALL)

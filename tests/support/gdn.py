@@ -58,7 +58,7 @@ def recurrence(shape, weights, projection, positions):
             states[t + 1] = (window[t + 1 : t + shape.conv_width], state.float())
     out = torch.stack(outputs) / shape.key_dim**0.5
     out = out / (out.square().mean(-1, keepdim=True) + weights.eps).sqrt() * weights.norm
-    return out.flatten(1) * torch.nn.functional.silu(z), states
+    return out.flatten(1) * z.sigmoid() * (1 if weights.sigmoid_gate else z), states
 
 
 def relative_error(actual, expected):

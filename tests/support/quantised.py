@@ -84,6 +84,13 @@ _RECIPES = {
         to_nvfp4,
         f"(?!.*linear_attn){_PROJECTIONS}",
     ),
+    # Every linear layer, the gates and the head too, as llm-compressor packs them unless told otherwise.
+    "qwen3_5_moe_nvfp4_gates": (
+        "qwen3_5_moe",
+        nvfp4_config(),
+        to_nvfp4,
+        rf"(?!mtp)({_PROJECTIONS}|.*(in_proj_[ab]|shared_expert_gate|lm_head)$)",
+    ),
     "llama_gptq": ("llama", gptq_config(32), functools.partial(to_gptq, group=32, stored_zero=7), _PROJECTIONS),
     "gemma4_moe_fp8_at_load": ("gemma4_moe", None, functools.partial(to_fp8, scale_dtype=torch.float32), _PROJECTIONS),
 }

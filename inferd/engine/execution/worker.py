@@ -101,6 +101,10 @@ class Worker:
         team = shard.gather_objects(secrets.token_hex(16))[0]
 
         model = source.load(device, shard)
+        self.plan = make_plan(config, source, device.type, usable)
+        if self.plan.fixed != plan.fixed:
+            log.info("The checkpoint's tensors take other room than its config implies. %s", self.plan.table())
+        plan = self.plan
         self.root = root_key(
             weights=model.weights_digest,
             model=plan.spec.identity,

@@ -55,6 +55,12 @@ class Attention:
             self._q_norm = builder.norm(f"{name}.q_norm", size, style.norm_offset, gain)
             if keys_and_values:
                 self._k_norm = builder.norm(f"{name}.k_norm", size, style.norm_offset)
+        # Gemma's checkpoints keep what some layers have no use for.
+        if style.projects == "q":
+            for module in ("k_proj", "v_proj", "k_norm"):
+                builder.pass_over(f"{name}.{module}")
+        elif style.projects == "qk":
+            builder.pass_over(f"{name}.v_proj", copy_of=f"{name}.k_proj")
         # The projections (twice while several formats are joined), the rotated queries and the heads' outputs.
         self._token_bytes = 2 * (sum(self._head_counts) + len(heads)) * size * builder.dtype.itemsize
 

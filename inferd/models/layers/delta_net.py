@@ -21,7 +21,14 @@ _DUMMY_GAIN = 0.1
 
 class DeltaNet:
     def __init__(
-        self, builder: Builder, name: str, hidden_size: int, group: StateGroup, layer: int, eps: float
+        self,
+        builder: Builder,
+        name: str,
+        hidden_size: int,
+        group: StateGroup,
+        layer: int,
+        eps: float,
+        sigmoid_gate: bool,
     ) -> None:
         if group.value_heads % group.key_heads:
             raise StartupError(f"{group.value_heads} value heads cannot share {group.key_heads} key heads equally")
@@ -51,6 +58,7 @@ class DeltaNet:
             dt_bias=builder.tensor(Stored(f"{name}.dt_bias", per_head, torch.float32, normal(0.5), [heads])),
             norm=builder.norm(f"{name}.norm", group.value_dim, dummy_gain=_DUMMY_GAIN),
             eps=eps,
+            sigmoid_gate=sigmoid_gate,
         )
         out = split_inputs(f"{name}.out_proj", hidden_size, values, spread(heads, group.value_dim))
         self.out = builder.weight(out)

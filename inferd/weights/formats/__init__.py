@@ -1,12 +1,12 @@
 """Weight formats, one a file, and the choice between them."""
 
+from dataclasses import replace
 from typing import Any
 
 from inferd.errors import StartupError
 from inferd.weights.formats import fp8, gptq, nvfp4
-from inferd.weights.formats.base import Scheme
 from inferd.weights.formats.dense import DenseFormat
-from inferd.weights.formats.settings import OneFormat
+from inferd.weights.formats.scheme import Scheme
 
 _METHODS = {"fp8": fp8.scheme, "gptq": gptq.scheme, "compressed-tensors": nvfp4.scheme}
 # vLLM names its GPTQ kernels in this flag, and users bring their command lines along.
@@ -23,7 +23,7 @@ def select_scheme(quantization_config: dict[str, Any] | None, quantization: str 
                 f"--quantization {quantization} needs a checkpoint in that format, and this one is not quantised; "
                 "only fp8 can be made while loading"
             )
-        return OneFormat(fp8.Fp8AtLoad() if asked else DenseFormat())
+        return replace(Scheme.of(fp8.Fp8AtLoad()), is_made_at_load=True) if asked else Scheme.of(DenseFormat())
     stored = _method(quantization_config.get("quant_method"), "config.json's quant_method")
     if asked and asked != stored:
         raise StartupError(

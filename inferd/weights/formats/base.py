@@ -24,7 +24,7 @@ class Matrix:
     experts: int = 0
     """If not 0, `name` holds "{}" for an expert's number, and the weight is the stack of all experts."""
     quantizable: bool = True
-    """False for routers, gates and the like, which `--quantization` leaves alone."""
+    """False for routers, gates and the like, which are taken to be dense until a checkpoint shows otherwise."""
 
     @property
     def local_outputs(self) -> int:
@@ -46,14 +46,3 @@ class WeightFormat(Protocol):
 
     def scratch_bytes(self, matrices: Sequence[Matrix], dtype: torch.dtype, tokens: int) -> int:
         """The most that a product with this weight allocates beside its input and output."""
-
-
-class Scheme(Protocol):
-    """Says, from the config alone, which format each matrix is in."""
-
-    @property
-    def identity(self) -> str:
-        """Everything about the scheme that changes the numbers. It becomes part of the cache keys."""
-
-    def format_of(self, matrix: Matrix) -> WeightFormat:
-        """Neighbouring matrices are fused when their formats compare equal."""

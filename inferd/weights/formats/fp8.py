@@ -21,7 +21,8 @@ from inferd.weights.formats.packed import (
     random_bits,
     split_blocks,
 )
-from inferd.weights.formats.settings import OneFormat, listed, parse, require
+from inferd.weights.formats.scheme import Scheme
+from inferd.weights.formats.settings import listed, parse, require
 from inferd.weights.tensors import Stored, Tensors, uniform
 from inferd_kernels.matmul import Fp8
 from inferd_kernels.matmul.weights import FP8_MAX
@@ -43,7 +44,7 @@ class _Settings(msgspec.Struct):
     ignored_layers: list[str] | None = None
 
 
-def scheme(config: dict[str, Any]) -> OneFormat:
+def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config, _Settings)
     require(settings, "fmt", ("e4m3",), "FP8 other than E4M3")
     require(settings, "activation_scheme", ("dynamic",), "FP8 with static activation scales")
@@ -56,7 +57,7 @@ def scheme(config: dict[str, Any]) -> OneFormat:
         )
     skipped = sorted({*(settings.modules_to_not_convert or []), *(settings.ignored_layers or [])})
     is_skipped = listed(skipped)
-    return OneFormat(BlockFp8(*settings.weight_block_size), lambda name: not is_skipped(name), skipped)
+    return Scheme.of(BlockFp8(*settings.weight_block_size), lambda name: not is_skipped(name), skipped)
 
 
 @dataclass(frozen=True)

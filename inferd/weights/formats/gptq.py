@@ -20,7 +20,8 @@ from inferd.weights.formats.packed import (
     repack,
     split_blocks,
 )
-from inferd.weights.formats.settings import OneFormat, listed, matcher, parse, require
+from inferd.weights.formats.scheme import Scheme
+from inferd.weights.formats.settings import listed, matcher, parse, require
 from inferd.weights.tensors import Stored, Tensors, uniform
 from inferd_kernels.matmul import Int4
 
@@ -47,7 +48,7 @@ class _Settings(msgspec.Struct):
     modules_in_block_to_quantize: list[list[str]] | None = None
 
 
-def scheme(config: dict[str, Any]) -> OneFormat:
+def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config, _Settings)
     require(settings, "bits", (4,), f"{settings.bits}-bit GPTQ")
     if settings.group_size == 0:
@@ -78,7 +79,7 @@ def scheme(config: dict[str, Any]) -> OneFormat:
         return next((quantised for matches, quantised in rules if matches(name)), True)
 
     choice = [list(settings.dynamic or {}), settings.modules_to_not_convert or [], only]
-    return OneFormat(GptqInt4(settings.group_size), chooses, choice)
+    return Scheme.of(GptqInt4(settings.group_size), chooses, choice)
 
 
 @dataclass(frozen=True)

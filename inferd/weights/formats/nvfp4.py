@@ -25,7 +25,8 @@ from inferd.weights.formats.packed import (
     repack,
     split_blocks,
 )
-from inferd.weights.formats.settings import OneFormat, matcher, parse, require
+from inferd.weights.formats.scheme import Scheme
+from inferd.weights.formats.settings import matcher, parse, require
 from inferd.weights.tensors import Stored, Tensors, uniform
 from inferd_kernels.matmul import Nvfp4
 from inferd_kernels.matmul.weights import NVFP4_GROUP
@@ -60,7 +61,7 @@ class _Settings(msgspec.Struct):
     transform_config: Any = None
 
 
-def scheme(config: dict[str, Any]) -> OneFormat:
+def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config, _Settings)
     require(settings, "format", (_FORMAT,), "compressed-tensors other than NVFP4")
     require(settings, "quantization_status", ("compressed",), "NVFP4 that is not stored compressed")
@@ -85,7 +86,7 @@ def scheme(config: dict[str, Any]) -> OneFormat:
         require(group.weights, "actorder", (None, False, "weight", "static"), "NVFP4 with activation order (act-order)")
     targets, ignored = sorted({target for group in groups for target in group.targets}), sorted(settings.ignore or [])
     is_target, is_ignored = _named(targets), _named(ignored)
-    return OneFormat(PackedNvfp4(), lambda name: is_target(name) and not is_ignored(name), [targets, ignored])
+    return Scheme.of(PackedNvfp4(), lambda name: is_target(name) and not is_ignored(name), [targets, ignored])
 
 
 def _named(entries: list[str]) -> Callable[[str], bool]:

@@ -33,6 +33,7 @@ def _norm_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     follow_previous_kernel(PDL)
@@ -48,7 +49,7 @@ def _norm_kernel(
         factor = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32) + offset
     if z_ptr is not None:
         z = tl.load(z_ptr + other, inside, 0.0).to(tl.float32)
-        factor = factor * z * tl.sigmoid(z)
+        factor = factor * (1.0 if SIGMOID_GATE else z) * tl.sigmoid(z)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + other, inside, 0.0).to(tl.float32)
         if first_weight_ptr is not None:
@@ -78,6 +79,7 @@ def _norm(
     z: Tensor | None = None,
     first_weight: Tensor | None = None,
     scale: float = 1.0,
+    sigmoid_gate: bool = False,
 ) -> Tensor:
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
     x, pdl = _as_heads(x), overlaps(x.device)
@@ -89,7 +91,7 @@ def _norm(
     _norm_kernel[(-(-rows // block_rows),)](
         x, first_weight, residual, z, weight, out, total, rows,
         x.stride(0), x.stride(-2), other.stride(0), other.stride(-2), float(eps), float(offset), float(scale),
-        x.shape[1] if x.dim() == 3 else 1, width, block_rows, columns, pdl,
+        x.shape[1] if x.dim() == 3 else 1, width, block_rows, columns, sigmoid_gate, pdl,
         num_warps=8 if columns > _NORM_ELEMENTS else 4, launch_pdl=pdl,
     )  # fmt: skip
     return out
@@ -111,8 +113,8 @@ def sandwich_norm(
     return _norm(x, next_weight, eps, 0.0, _as_heads(residual), total, first_weight=post_weight, scale=scale), total
 
 
-def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _norm(x, weight, eps, 0.0, z=_as_heads(z)).flatten(1)
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool) -> Tensor:
+    return _norm(x, weight, eps, 0.0, z=_as_heads(z), sigmoid_gate=sigmoid_gate).flatten(1)
 
 
 @triton.jit

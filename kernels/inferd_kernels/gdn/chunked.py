@@ -219,7 +219,7 @@ class ChunkedPrefill(GdnStep):
     def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
         heads = (len(z), self._shape.value_heads, self._shape.value_dim)
         out = self.delta_rule(layer, self.convolve(layer, qkv, weights), b, a, weights)
-        return gated_rms_norm(out.view(heads), z.view(heads), weights.norm, weights.eps)
+        return gated_rms_norm(out.view(heads), z.view(heads), weights.norm, weights.eps, weights.sigmoid_gate)
 
     def convolve(self, layer: int, qkv: Tensor, weights: GdnWeights) -> Tensor:
         """Unit q, unit k and v, [T, channels]. Writes the conv states.

@@ -59,6 +59,7 @@ class GdnWeights:
     dt_bias: Tensor  # [value_heads], float32
     norm: Tensor  # [value_dim]
     eps: float
+    sigmoid_gate: bool = False  # whether the output is multiplied by sigmoid(z), in place of silu(z)
 
 
 @dataclass(frozen=True)

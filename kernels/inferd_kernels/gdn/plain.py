@@ -27,7 +27,8 @@ def _rule_inputs(shape: GdnShape, window: Tensor, b: Tensor, a: Tensor, weights:
 
 def _gated_norm(out: Tensor, z: Tensor, weights: GdnWeights) -> Tensor:
     normed = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + weights.eps) * weights.norm
-    return (normed.reshape(z.shape) * functional.silu(z.float())).to(z.dtype)
+    gate = z.float().sigmoid() if weights.sigmoid_gate else functional.silu(z.float())
+    return (normed.reshape(z.shape) * gate).to(z.dtype)
 
 
 def _in_chunks(x: Tensor, before: int) -> Tensor:

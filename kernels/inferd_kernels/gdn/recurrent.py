@@ -89,7 +89,7 @@ def _decode_kernel(
     a_stride: int, out: tl.tensor, taps: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor, eps: float,
     conv: tl.tensor, recurrent: tl.tensor, slots: tl.tensor, starts: tl.tensor, snapshot_slots: tl.tensor,
     readers: tl.tensor, log_inputs: tl.tensor, log_keys: tl.tensor, log_updates: tl.tensor, log_decays: tl.tensor,
-    query_len: int, shape: tl.constexpr, tile_tokens: tl.constexpr, overlap: tl.constexpr,
+    query_len: int, shape: tl.constexpr, tile_tokens: tl.constexpr, overlap: tl.constexpr, sigmoid_gate: tl.constexpr,
 ) -> None:  # fmt: skip
     """One value head of one sequence, from the projections to the gated norm, with the state in registers."""
     head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64)
@@ -133,7 +133,7 @@ def _decode_kernel(
     k = convolve(qkv, qkv_stride, history, True, taps, tokens, live, queries + shape.key_channels, in_key, shape)
     v = convolve(qkv, qkv_stride, history, True, taps, tokens, live, values, in_value, shape)
     scale = tl.load(norm + dims, in_value, 0.0).to(tl.float32)
-    gate *= scale[None, :] * tl.sigmoid(gate)
+    gate = scale[None, :] * tl.sigmoid(gate) * (1.0 if sigmoid_gate else gate)
     q, k, decays = unit_rows(q), unit_rows(k), tl.exp(log_decay)
 
     if tile_tokens == 1:
@@ -265,7 +265,8 @@ class RecurrentDecode(GdnStep):
             weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
             decoder.conv[layer], decoder.recurrent[layer], *self._batch, decoder.readers,
             *(entries[layer] for entries in decoder.log), self._query_len,
-            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, overlap, launch_pdl=overlap,
+            decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, overlap, weights.sigmoid_gate,
+            launch_pdl=overlap,
         )  # fmt: skip
         return out
 

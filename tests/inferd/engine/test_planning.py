@@ -10,6 +10,8 @@ from inferd.config import EngineConfig
 from inferd.engine.planning import describe, make_plan
 from inferd.errors import StartupError
 from inferd.models.loading import open_model
+from kvd.sizes import format_size
+from tests.support import tiny
 
 H100, H200 = 81_079 << 20, 143_156 << 20
 
@@ -37,6 +39,15 @@ def planned_bytes(plan):
 def test_the_table_gives_the_caches_bytes(folder, name, per_token, per_snapshot):
     table = describe(EngineConfig(model=folder(name), tensor_parallel_size=8), H100)
     assert f"{per_token} bytes per token and {per_snapshot} per snapshot" in table
+
+
+def test_a_plan_for_the_cpu_has_float32_weights_and_no_gpu_in_it():
+    config = EngineConfig(model=str(tiny.checkpoint("llama_wide")), device="cpu", max_num_seqs=1, max_model_len=64)
+    table = describe(config, None)
+    assert "CPU" in table and "GPU" not in table and "CUDA" not in table
+    assert re.search(rf"weights +{format_size(4 * open_model(config, 'cpu').parameters)}", table)
+    with pytest.raises(StartupError, match="--gpu-memory contradicts --device cpu"):
+        describe(config, H100)
 
 
 def test_fewer_sequences_run_where_their_states_do_not_fit(folder):

@@ -77,6 +77,17 @@ def test_settings_left_out_mean_what_they_mean_to_transformers(name, changes, tm
     assert gap(Driver(tmp_path).logits(TOKENS[:120], [120]), expected) < TOLERANCE
 
 
+def test_a_sigmoid_output_gate_is_computed_as_one():
+    """transformers' Qwen3.5 does not read the field. vLLM makes it the activation of the gated norm."""
+    model = tiny.load_reference(tiny.CONFIGS["qwen3_5"], tiny.checkpoint("qwen3_5"))
+    for layer in model.model.layers[::2]:
+        layer.linear_attn.norm.activation = "sigmoid"
+    expected = model(torch.tensor([TOKENS[:80]]), use_cache=False).logits[0]
+    driver = Driver(tiny.checkpoint("qwen3_5"), hf_overrides={"output_gate_type": "sigmoid"})
+    assert gap(driver.logits(TOKENS[:80], [76]), expected) < TOLERANCE
+    assert gap(tiny.logits("qwen3_5", TOKENS[:80]), expected) > 500 * TOLERANCE
+
+
 @torch.no_grad()
 def transformers_mtp_logits(name, tokens):
     from transformers import AutoModelForCausalLM, modeling_layers

@@ -12,13 +12,16 @@ from inferd.errors import StartupError
 from inferd.models.shard import Shard
 from inferd.weights import checkpoint as checkpoint_module
 from inferd.weights.checkpoint import Checkpoint
+from inferd.weights.files import WeightFiles
 from inferd.weights.safetensors_file import SafetensorsFile
 from inferd.weights.tensors import Stored, normal
 from tests.support import tiny
+from tests.support.editing import rewrite
 from tests.support.model_driver import Driver, source_of
 
 CPU = torch.device("cpu")
 UP = "model.language_model.layers.0.mlp.shared_expert.up_proj.weight"
+NORM = "model.language_model.norm.weight"
 EXPERTS = "model.language_model.layers.0.mlp.experts.gate_up_proj"
 
 
@@ -29,12 +32,6 @@ def folder(tmp_path):
 
 def load(folder, **flags):
     return source_of(folder, **flags).load(CPU, Shard())
-
-
-def rewrite(folder, change):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    save_file({name: tensor for name, tensor in (tensors | change(tensors)).items() if tensor is not None}, path)
 
 
 def index_of(folder, files):
@@ -51,7 +48,10 @@ def test_a_rank_reads_only_its_rows_in_pieces_that_fit_a_buffer(device, tmp_path
     sizes, read_into = [], SafetensorsFile.read_into
     stored = Stored("w", (100, 40), torch.float32, normal(1), [range(60, 90), range(3, 5)], range(8, 24))
     # The other rank hashes this file.
-    with Checkpoint([tmp_path / "file"], torch.device(device), Shard(1, 2)) as tensors, torch.inference_mode():
+    with (
+        Checkpoint(WeightFiles([tmp_path / "file"]), torch.device(device), Shard(1, 2)) as tensors,
+        torch.inference_mode(),
+    ):
         monkeypatch.setattr(SafetensorsFile, "read_into", lambda *args: sizes.append(len(args[1])) or read_into(*args))
         assert torch.equal(tensors.read(stored).cpu(), torch.cat([values[60:90], values[3:5]])[:, 8:24].float())
     assert (sum(sizes), max(sizes)) == (32 * 80, 7 * 80)
@@ -62,8 +62,8 @@ def test_a_rank_reads_only_its_rows_in_pieces_that_fit_a_buffer(device, tmp_path
     [
         (lambda old: {UP: None}, rf"lacks the tensor {UP} of shape \[64, 48\]"),
         (lambda old: {UP: old[UP].T.contiguous()}, rf"{UP} in .* has shape \[48, 64\], .* implies \[64, 48\]"),
-        (lambda old: {UP: old[UP].to(torch.float8_e4m3fn)}, rf"{UP} in .* has type 'F8_E4M3'"),
-        (lambda old: {UP: old[UP].long()}, rf"{UP} in .* has type 'I64'"),
+        (lambda old: {UP: old[UP].to(torch.float8_e4m3fn)}, "up_proj is not stored as float32"),
+        (lambda old: {NORM: old[NORM].long()}, rf"{NORM} in .* has type 'I64'"),
         (lambda old: {UP.replace("language_model.", ""): old[UP].clone()}, "stored twice"),
         (lambda old: {UP.replace("weight", "bias"): torch.ones(64)}, "up_proj.bias.*has no use"),
         (lambda old: {UP.replace("layers.0", "layers.4"): torch.ones(1)}, r"layers\.4.*has no use"),
@@ -77,15 +77,6 @@ def test_a_wrong_tensor_is_named_with_its_numbers(change, message, folder):
     rewrite(folder, change)
     with pytest.raises(StartupError, match=message):
         load(folder)
-
-
-def test_stored_keys_and_values_of_layers_that_share_them_are_ignored(tmp_path):
-    folder = shutil.copytree(tiny.checkpoint("gemma4_e"), tmp_path / "model")
-    name = "model.language_model.layers.{}.self_attn.{}.weight"
-    parts = ("k_proj", "v_proj", "k_norm")
-    rewrite(folder, lambda old: {name.format(5, part): old[name.format(1, part)].clone() for part in parts})
-    tokens = tiny.prompt(0, 20)
-    assert torch.equal(Driver(folder).logits(tokens, [20]), Driver(tiny.checkpoint("gemma4_e")).logits(tokens, [20]))
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, 0.5, -1])
@@ -135,6 +126,41 @@ def test_a_bad_index_is_refused(files, message, folder):
         load(folder)
 
 
+def test_an_index_adds_an_mtp_file_to_the_main_one_without_changing_the_digest(folder):
+    expected = Driver(folder, num_speculative_tokens=1).mtp_logits(tiny.prompt(0, 12), 4)
+    stored = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    head = {name: tensor for name, tensor in stored.items() if name.startswith("mtp.")}
+    rewrite(folder, lambda old: dict.fromkeys(head))
+    digest = load(folder).weights_digest
+
+    save_file(head, folder / "model_mtp.safetensors")
+    file_of = dict.fromkeys(stored, "model.safetensors") | dict.fromkeys(head, "model_mtp.safetensors")
+    file_of["model.visual.other"] = "model_visual.safetensors"
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_of}))
+    driver = Driver(folder, num_speculative_tokens=1)
+    assert torch.equal(driver.mtp_logits(tiny.prompt(0, 12), 4), expected)
+    (folder / "model_mtp.safetensors").unlink()
+    assert driver.model.weights_digest == load(folder).weights_digest == digest
+
+
+def test_a_file_beside_the_main_one_counts_in_the_digest_if_it_holds_the_text_model(folder):
+    norm, digests = load_file(folder / "model.safetensors")[NORM].clone(), set()
+    rewrite(folder, lambda old: {NORM: None})
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {UP: "model.safetensors", NORM: "b"}})
+    )
+    for factor in (1, 2):
+        save_file({NORM: norm * factor}, folder / "b")
+        digests.add(load(folder).weights_digest)
+    assert len(digests) == 2
+
+
+def test_an_index_that_is_left_over_from_shards_is_ignored(folder):
+    digest = load(folder).weights_digest
+    (folder / "model.safetensors.index.json").write_text('\ufeff{"weight_map": {"lm_head.weight": "gone"}}')
+    assert load(folder).weights_digest == digest
+
+
 def test_an_absent_mtp_head_matters_only_with_drafts(folder):
     rewrite(folder, lambda old: {name: None for name in old if name.startswith("mtp.")})
     assert load(folder).mtp is None
@@ -155,7 +181,7 @@ def test_the_digest_follows_the_content_alone(folder):
 
 
 def test_a_file_that_changes_during_loading_gets_no_digest(folder):
-    with Checkpoint([folder / "model.safetensors"], CPU, Shard()) as tensors:
+    with Checkpoint(WeightFiles([folder / "model.safetensors"]), CPU, Shard()) as tensors:
         with open(folder / "model.safetensors", "ab") as file:
             file.write(b" ")
         with pytest.raises(StartupError, match="changed while it was being loaded"):

@@ -1,9 +1,10 @@
 """Our loaders and the tests' quantisers against the formats' own libraries, which are not dependencies.
 
-docs/quantization.md says how to install them for these tests.
+`make test` installs those in tests/format-libraries.txt.
 """
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,20 @@ from safetensors.torch import save_file
 from inferd.models.builder import replicated
 from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
+from inferd.weights.files import WeightFiles
 from inferd.weights.formats import select_scheme
 from tests.support.quantised import fp8_config, gptq_config, nvfp4_config, to_fp8, to_gptq, to_nvfp4
 
 pytestmark = pytest.mark.parametrize("shape", [(256, 256), (128, 384)], ids=["square", "wide"])
+
+
+LIBRARIES = Path(sys.prefix) / "format-libraries"
+
+
+@pytest.fixture(autouse=True)
+def libraries(monkeypatch):
+    assert LIBRARIES.is_dir(), "run `make .venv/format-libraries`"
+    monkeypatch.syspath_prepend(LIBRARIES)
 
 
 def random_matrix(shape):
@@ -26,13 +37,12 @@ def random_matrix(shape):
 def loaded(folder, config, stored, shape):
     save_file({f"w.{suffix}": tensor.contiguous() for suffix, tensor in stored.items()}, folder / "w.safetensors")
     matrix = replicated("w", *shape)
-    with Checkpoint([folder / "w.safetensors"], torch.device("cpu"), Shard()) as tensors:
+    with Checkpoint(WeightFiles([folder / "w.safetensors"]), torch.device("cpu"), Shard()) as tensors:
         weight = select_scheme(config, None).format_of(matrix).load(tensors, [matrix], torch.float32)
     return weight.dequantise(torch.float32)
 
 
 def test_nvfp4_packed_by_compressed_tensors(shape, tmp_path):
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import NVFP4PackedCompressor
     from compressed_tensors.quantization import preset_name_to_scheme
 
@@ -50,11 +60,8 @@ def test_nvfp4_packed_by_compressed_tensors(shape, tmp_path):
 
 
 def test_gptq_packed_by_auto_gptq(shape, tmp_path):
-    package = importlib.util.find_spec("auto_gptq")
-    if package is None:
-        pytest.skip("needs auto-gptq")
     # The package's __init__ needs an old transformers. The file with the packer does not.
-    path = Path(package.origin).parent / "nn_modules/qlinear/qlinear_cuda_old.py"
+    path = LIBRARIES / "auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py"
     spec = importlib.util.spec_from_file_location("auto_gptq_packer", path)
     spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
 
@@ -68,7 +75,6 @@ def test_gptq_packed_by_auto_gptq(shape, tmp_path):
 
 
 def test_block_fp8_dequantised_by_compressed_tensors(shape, tmp_path):
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import dequantize, preset_name_to_scheme
 
     stored, _ = to_fp8(random_matrix(shape), scale_dtype=torch.float32)

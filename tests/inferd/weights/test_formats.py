@@ -12,6 +12,7 @@ from inferd.models.builder import replicated, split_inputs, split_outputs
 from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.dummy import DummyTensors
+from inferd.weights.files import WeightFiles
 from inferd.weights.formats import packed, select_scheme
 from inferd.weights.formats.dense import DenseFormat
 from inferd_kernels.matmul import linear
@@ -50,7 +51,7 @@ def write(folder, quantise, names, outputs, inputs, change=lambda stored: None):
 
 def load(folder, selection, *matrices, device="cpu", dtype=torch.float32):
     form = select_scheme(*selection).format_of(matrices[0])
-    with Checkpoint([folder / "model.safetensors"], torch.device(device), Shard()) as tensors:
+    with Checkpoint(WeightFiles([folder / "model.safetensors"]), torch.device(device), Shard()) as tensors:
         weight = form.load(tensors, matrices, dtype)
     assert weight.size_bytes == form.size_bytes(matrices, dtype)
     return weight

@@ -1,32 +1,48 @@
 """Hub names, against a stand-in for the hub on loopback."""
 
 import hashlib
+import json
 import os
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils import _http
 
+from inferd.config import EngineConfig
+from inferd.engine.planning import describe
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
+from inferd.text.checkpoint import read_generation
 from inferd.weights import safetensors_file
+from inferd.weights.files import ModelFiles
 from tests.support import tiny
+from tests.support.editing import reconfigure, rewrite
 from tests.support.model_driver import source_of
 
-NAME, COMMIT = "someone/tiny", "c0" * 20
+NAME, FIRST, SECOND = "someone/tiny", "c0" * 20, "c1" * 20
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        path = self.server.folder / self.path.rpartition("/")[2]
-        known = self.path.startswith(f"/{NAME}/")
-        data = path.read_bytes() if known and path.exists() else b""
-        self.send_response(200 if data else 404)
-        if not data:
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-        self.send_header("X-Repo-Commit", COMMIT)
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        commit = self.server.branches.get(revision, revision)
+        folder = self.server.folders.get(commit)
+        status, code, data = 404, "EntryNotFound", b""
+        if failure := self.server.failures.get(name) or self.server.failures.get("*"):
+            status, code = failure, "GatedRepo" if failure == 401 else ""
+        elif repository != NAME or folder is None:
+            code = "RevisionNotFound" if repository == NAME else "RepoNotFound"
+        elif (folder / name).exists():
+            status, code, data = 200, "", (folder / name).read_bytes()
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(data).hexdigest())
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
@@ -40,10 +56,33 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Hub(ThreadingHTTPServer):
+    def __init__(self, root):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder = shutil.copytree(tiny.checkpoint("llama"), root / FIRST)
+        (self.folder / "generation_config.json").write_text('{"top_k": 20}')
+        (self.folder / "tokenizer.json").write_text("the first")
+        self.folders, self.branches = {FIRST: self.folder}, {"main": FIRST, "v1": FIRST}
+        self.fetched, self.failures = [], {}
+
+    def commit(self):
+        """Changes every file on the main branch."""
+        folder = self.folders[SECOND] = shutil.copytree(self.folder, self.folder.with_name(SECOND))
+        self.branches["main"] = SECOND
+        rewrite(folder, lambda old: {"lm_head.weight": -old["lm_head.weight"]})
+        reconfigure(folder, rms_norm_eps=1e-5)
+        (folder / "generation_config.json").write_text('{"top_k": 30}')
+        (folder / "tokenizer.json").write_text("the second")
+        return folder
+
+    def vanish(self):
+        self.shutdown()
+        self.server_close()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.folder, server.fetched = shutil.copytree(tiny.checkpoint("llama"), tmp_path / "published"), []
+    server = Hub(tmp_path)
     endpoint = f"http://127.0.0.1:{server.server_port}"
     template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -52,14 +91,22 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
-    server.shutdown()
-    server.server_close()
+    server.vanish()
 
 
-def digest_of(model):
-    return source_of(model).load("cpu", Shard()).weights_digest
+def digest_of(model, **flags):
+    return source_of(model, **flags).load("cpu", Shard()).weights_digest
+
+
+def started(model, **flags):
+    """All that a server takes from the model's files."""
+    config = EngineConfig(model=str(model), **flags)
+    tokenizer = (ModelFiles.of_tokenizer(config).with_tokenizer() / "tokenizer.json").read_text()
+    defaults, _ = read_generation(str(ModelFiles.of_model(config).with_settings()), {})
+    return source_of(model, **flags).spec.identity, digest_of(model, **flags), defaults, tokenizer
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -68,11 +115,94 @@ def test_weights_are_fetched_only_to_load_them_and_then_work_offline(indexed, hu
         (hub.folder / "model.safetensors").rename(hub.folder / "odd.name")
         (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "odd.name"}}')
     source_of(NAME, load_format="dummy").load("cpu", Shard())
-    assert hub.fetched == ["config.json"]
-    assert digest_of(NAME) == digest_of(hub.folder)
-    hub.shutdown()
-    hub.server_close()
-    assert digest_of(NAME) == digest_of(hub.folder)
+    assert hub.fetched == ["config.json", "generation_config.json"]
+    assert started(NAME) == started(hub.folder)
+    hub.vanish()
+    assert started(NAME) == started(hub.folder)
+
+
+@pytest.mark.parametrize("status", [503, 429, 403])
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"])
+def test_a_failing_hub_is_not_taken_to_lack_a_file(name, status, hub):
+    hub.failures[name] = status
+    with pytest.raises(StartupError, match=f"the hub answered with status {status}"):
+        started(NAME)
+    hub.failures.clear()
+    assert started(NAME) == started(hub.folder)
+
+
+@pytest.mark.parametrize("status", [503, 429, 403, 401])
+def test_a_cached_model_starts_while_the_hub_fails(status, hub, caplog):
+    expected = started(NAME)
+    hub.commit()
+    hub.failures["*"] = status
+    assert started(NAME) == expected
+    assert f"Using the cached commit {FIRST} of {NAME}, since the hub answered with status {status}" in caplog.text
+
+
+@pytest.mark.parametrize("switched_off", [False, True])
+def test_a_plan_or_a_failed_download_of_a_new_commit_leaves_the_cached_one_able_to_start(
+    switched_off, hub, monkeypatch
+):
+    expected = started(NAME)
+    hub.commit()
+    describe(EngineConfig(model=NAME), None)
+    for name in ("model.safetensors", "tokenizer.json"):
+        hub.failures = {name: 503}
+        with pytest.raises(StartupError, match=f"cannot fetch {name}"):
+            digest_of(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True) if switched_off else hub.vanish()
+    assert started(NAME) == expected
+
+
+def test_a_new_commit_is_the_one_for_offline_starts_once_it_was_loaded(hub):
+    started(NAME)
+    expected = started(hub.commit())
+    digest_of(NAME)
+    hub.vanish()
+    assert started(NAME) == expected
+
+
+def test_a_branch_that_another_program_moved_is_explained_offline(hub):
+    from huggingface_hub import hf_hub_download
+
+    expected = started(NAME)
+    hub.commit()
+    hf_hub_download(NAME, "config.json")
+    hub.vanish()
+    with pytest.raises(StartupError, match=f"--revision can name another cached commit: {FIRST}"):
+        digest_of(NAME)
+    assert started(NAME, revision=FIRST) == expected
+
+
+@pytest.mark.parametrize("revision", ["v1", FIRST])
+def test_a_revision_and_a_download_dir_apply_to_every_file(revision, hub, tmp_path):
+    hub.commit()
+    flags = {"revision": revision, "download_dir": str(tmp_path / "elsewhere")}
+    assert started(NAME, **flags) == started(hub.folder)
+    assert started(NAME, tokenizer_revision="main", **flags)[-1] == "the second"
+    hub.vanish()
+    assert started(NAME, **flags) == started(hub.folder)
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(("revision", "message"), [("v9", "has no revision 'v9'"), ("../x", "no name of a branch")])
+def test_an_unknown_revision_is_refused(revision, message, hub):
+    with pytest.raises(StartupError, match=message):
+        source_of(NAME, revision=revision)
+
+
+def test_a_tokenizer_may_come_from_a_repository_without_a_config(hub):
+    (hub.folder / "config.json").unlink()
+    for _ in range(2):
+        assert (ModelFiles(NAME).with_tokenizer() / "tokenizer.json").read_text() == "the first"
+
+
+def test_what_the_quantisation_file_shows_is_refused_before_any_weights_are_fetched(hub):
+    (hub.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    with pytest.raises(StartupError, match=r"(?i)modelopt"):
+        describe(EngineConfig(model=NAME), None)
+    assert "model.safetensors" not in hub.fetched
 
 
 def test_the_hubs_digest_is_trusted_until_the_cached_file_changes(hub, tmp_path, monkeypatch):
@@ -89,7 +219,7 @@ def test_the_hubs_digest_is_trusted_until_the_cached_file_changes(hub, tmp_path,
     assert digest_of(NAME) != digest
 
 
-@pytest.mark.parametrize("name", ["someone/else", "not a name", "a/b/c", "", "x" * 5000])
+@pytest.mark.parametrize("name", ["someone/else", "not a name", "a/b/c", "", "x" * 5000], ids=range(5))
 def test_an_unknown_name_is_refused(name, hub):
     with pytest.raises(StartupError, match="folder"):
         source_of(name)
