@@ -16,14 +16,18 @@ class ApiError(Exception):
         self.code = code
         self.field = field
 
+    @property
+    def message(self) -> str:
+        """It may quote a header or a path, which can hold bytes that are not text."""
+        return str(self).encode(errors="replace").decode()
+
     def body(self) -> Json:
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        # A message may quote a header or a path, which can hold bytes that are not text.
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.field, "code": self.code}}
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}}
 
-    def response(self) -> web.Response:
-        response = json_response(self.body(), self.status)
+    def response(self, body: Json | None = None) -> web.Response:
+        """`body` is this error in another dialect's format."""
+        response = json_response(body or self.body(), self.status)
         if self.status in (429, 503):
             response.headers["Retry-After"] = "1"
         return response

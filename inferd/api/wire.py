@@ -17,6 +17,10 @@ def data_event(body: Json) -> bytes:
     return b"data: " + msgspec.json.encode(body) + b"\n\n"
 
 
+def named_event(body: Json) -> bytes:
+    return b"event: " + body["type"].encode() + b"\n" + data_event(body)
+
+
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 

@@ -22,8 +22,8 @@ class Message(Struct, frozen=True):
     call_id: str | None = None
     """Of the call whose result this is."""
     name: str | None = None
-    resume_point: bool = False
-    """The client expects later prompts to share everything up to this message's end."""
+    marks: tuple[int, ...] = ()
+    """Offsets into `content`, up to which the client expects later prompts to share everything."""
 
 
 class Tool(Struct, frozen=True):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from inferd.api.core.request import AnswerFormat, Options
 from inferd.api.decoding import check_token_ids
 from inferd.api.model import TextModel
@@ -30,6 +32,9 @@ class Job:
     """Tokens that add nothing to the text."""
     new_parser: Callable[[], ReplyParser] | None
     """Without one, a reply is all text."""
+    hides_reasoning: bool
+    prompt_only: bool
+    """Computing a prompt takes one step, whose token is then left out."""
 
 
 def make_job(
@@ -42,6 +47,7 @@ def make_job(
     copies: int,
     default_max_tokens: int | None,
     new_parser: Callable[[], ReplyParser] | None = None,
+    prompt_only: bool = False,
     **common: Any,
 ) -> Job:
     """`common` holds further fields of each `Request`."""
@@ -56,6 +62,8 @@ def make_job(
         raise InputError("stop_token_ids", f"at most {MAX_STOP_TOKENS} are allowed, the model's own included")
     check_token_ids(options.logit_bias or (), engine.vocab_size, "logit_bias")
 
+    if prompt_only:
+        options = msgspec.structs.replace(options, max_tokens=1, min_tokens=0)
     requests = []
     for prompt in map(packed, prompts):
         max_tokens = _max_tokens(options, len(prompt), prompt_field, engine.max_model_len, default_max_tokens)
@@ -68,6 +76,7 @@ def make_job(
                 sampling=_sampling(options, model, engine.vocab_size, copy),
                 stop_token_ids=stop_ids,
                 cache_salt=options.cache_salt or "",
+                priority=options.priority or 0,
                 **common,
             )
             for copy in range(copies)
@@ -76,7 +85,8 @@ def make_job(
     if model.tokenizer and options.skip_special_tokens is not False:
         # A parser must see its markers.
         hidden = model.tokenizer.special_ids.difference(model.markup.marker_ids.values() if new_parser else ())
-    return Job(requests, copies, stop_strings, bool(options.include_stop_str_in_output), hidden, new_parser)
+    include_stop, hides_reasoning = bool(options.include_stop_str_in_output), options.include_reasoning is False
+    return Job(requests, copies, stop_strings, include_stop, hidden, new_parser, hides_reasoning, prompt_only)
 
 
 def answer_expression(wanted: AnswerFormat | None, model: TextModel) -> str | None:
@@ -91,7 +101,9 @@ def _max_tokens(options: Options, prompt_tokens: int, prompt_field: str, limit: 
     if prompt_tokens == 0:
         raise InputError(prompt_field, "the prompt is empty")
     if prompt_tokens >= limit:
-        raise too_long(prompt_field, f"{prompt_tokens} for the prompt and at least 1 for the reply", limit)
+        raise too_long(
+            prompt_field, f"{prompt_tokens} for the prompt and at least 1 for the reply", limit, prompt_tokens
+        )
     room = limit - prompt_tokens
     max_tokens = min(room, default or room) if options.max_tokens is None else options.max_tokens
     if max_tokens == 0:

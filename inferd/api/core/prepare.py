@@ -1,7 +1,12 @@
 """From a chat request to its prompt, its grammar and the job that generates its reply."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import msgspec
+
+from inferd.api.core.billing_line import without_billing_line
 from inferd.api.core.jobs import Job, answer_expression, make_job
 from inferd.api.core.request import ChatRequest, Options
 from inferd.api.model import TextModel
@@ -16,6 +21,28 @@ from inferd.text.parser import ReplyParser
 
 
 def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
+    with _errors_in_its_dialect(request):
+        return _job(without_billing_line(request), model, engine)
+
+
+def chat_tokens(request: ChatRequest, model: TextModel) -> list[int]:
+    """The prompt alone, which may be longer than the model's context."""
+    with _errors_in_its_dialect(request):
+        options = request.options
+        text = model.need_template().render(_template_input(without_billing_line(request), model))
+        return model.encode_for_counting(text, "messages", bool(options.add_special_tokens), options.cache_salt or "")
+
+
+@contextmanager
+def _errors_in_its_dialect(request: ChatRequest) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.field = error.field and request.field_names.get(error.field, error.field)
+        raise
+
+
+def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
     options, chat = request.options, _template_input(request, model)
     wanted = _constraints(request, model)
     prompt = model.need_template().prompt(
@@ -23,6 +50,9 @@ def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> 
     )
     model.check_encoded(prompt.tokens, engine.vocab_size, "messages")
     thinking = "over" if chat.continue_final_message else model.markup.thinking_after(prompt.text)
+    if request.max_tokens_is_a_bound and options.max_tokens:
+        room = engine.max_model_len - len(prompt.tokens)
+        options = msgspec.structs.replace(options, max_tokens=min(options.max_tokens, room))
     return make_job(
         options,
         model,
@@ -32,20 +62,15 @@ def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> 
         copies=request.choices,
         default_max_tokens=model.defaults.max_new_tokens,
         new_parser=lambda: ReplyParser(model.markup, thinking, wanted.tools, not wanted.answer),
+        prompt_only=request.prompt_only,
         resume_points=prompt.resume_points,
         logprobs=request.logprobs,
         grammar=reply_grammar(model.markup, thinking, wanted),
     )
 
 
-def chat_tokens(request: ChatRequest, model: TextModel) -> list[int]:
-    """The prompt alone, which may be longer than the model's context."""
-    text, options = model.need_template().render(_template_input(request, model)), request.options
-    return model.encode_for_counting(text, "messages", bool(options.add_special_tokens), options.cache_salt or "")
-
-
 def _template_input(request: ChatRequest, model: TextModel) -> Chat:
-    options, tools = request.options, list(request.tools.values())
+    options, tools = request.options, [offered.tool for offered in request.tools if offered.listed]
     check_depth([tool.as_sent or tool.parameters for tool in tools], "tools")
     if options.continue_final_message and options.add_generation_prompt:
         raise InputError("continue_final_message", "add_generation_prompt must be false with it")
@@ -62,18 +87,21 @@ def _template_input(request: ChatRequest, model: TextModel) -> Chat:
 
 def _variables(options: Options) -> dict[str, Any]:
     check_depth(options.chat_template_kwargs, "chat_template_kwargs")
-    variables: dict[str, Any] = {}
-    if options.reasoning_effort:
-        variables |= {
-            "reasoning_effort": options.reasoning_effort,
-            "enable_thinking": options.reasoning_effort != "none",
-        }
-    return variables | (options.chat_template_kwargs or {})
+    check_depth(options.documents, "documents")
+    effort, thinking = options.reasoning_effort or None, options.enable_thinking
+    variables = {
+        "documents": options.documents,
+        "verbosity": options.verbosity,
+        "reasoning_effort": effort,
+        "enable_thinking": effort != "none" if effort and thinking is None else thinking,
+    }
+    given = {name: value for name, value in variables.items() if value is not None}
+    return given | (options.chat_template_kwargs or {})
 
 
 def _constraints(request: ChatRequest, model: TextModel) -> Constraints:
     answer, choice = answer_expression(request.answer_format, model), request.tool_choice
-    names = {tool.name for tool in request.tools.values()}
+    names = {offered.tool.name for offered in request.tools}
     if len(names) < len(request.tools):
         raise InputError("tools", "two tools have the same name")
     if choice.names is not None:
@@ -85,6 +113,6 @@ def _constraints(request: ChatRequest, model: TextModel) -> Constraints:
         raise InputError("tool_choice", "a call is required, but there are no tools")
     if not forced and (choice.mode == "none" or not names or not knows_calls):
         return Constraints(answer, must_not_call=bool(request.tools) and knows_calls)
-    tools = {tool.name: tool_schema(tool, field, forced) for field, tool in request.tools.items() if tool.name in names}
+    tools = {o.tool.name: tool_schema(o.tool, o.field, forced) for o in request.tools if o.tool.name in names}
     parallel = request.options.parallel_tool_calls is not False and not choice.single
     return Constraints(answer, tools, must_call=forced, parallel_calls=parallel and knows_calls)

@@ -21,6 +21,7 @@ class Piece:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
+    reasoning_tokens: int = 0
     finish: str | None = None
     """`stop` or `length`. A choice whose last call is not whole ends with `length`, whatever cut it off."""
     stop_reason: str | int | None = None
@@ -32,6 +33,7 @@ class Piece:
         self.events += later.events
         self.tokens += later.tokens
         self.logprobs += later.logprobs
+        self.reasoning_tokens += later.reasoning_tokens
         self.finish, self.stop_reason, self.awaits_results = later.finish, later.stop_reason, later.awaits_results
 
     def joined_events(self) -> list[Event]:
@@ -51,19 +53,22 @@ class Reader:
     def __init__(self, job: Job, request: Request, tokenizer: Tokenizer | None) -> None:
         self.kept_tokens = 0
         self._request = request
-        self._include_stop = job.include_stop
+        self._job = job
         self._detokenizer = Detokenizer(tokenizer, request.prompt, job.hidden_ids) if tokenizer else None
         self._parser = job.new_parser() if job.new_parser else None
         self._stops = StopStrings(job.stop_strings, job.include_stop)
         self._has_called = self._call_is_open = False
 
     def read(self, output: Output, piece: Piece) -> None:
+        if self._job.prompt_only:
+            piece.finish = "length"
+            return
         for token in output.tokens:
             self.kept_tokens += 1
             piece.tokens.append(token)
             if output.finish == "stop" and token in self._request.stop_token_ids:
                 piece.stop_reason = token
-            if self._detokenizer and (piece.stop_reason is None or self._include_stop):
+            if self._detokenizer and (piece.stop_reason is None or self._job.include_stop):
                 self._pass_on(self._parse(self._detokenizer.add(token), token), piece)
             if self._stops.matched:
                 break
@@ -99,7 +104,8 @@ class Reader:
                     return
                 continue
             self._release_held_text(piece)
-            piece.events.append(event)
+            if not (isinstance(event, Reasoning) and self._job.hides_reasoning):
+                piece.events.append(event)
             if isinstance(event, CallBegun | CallEnded):
                 self._has_called, self._call_is_open = True, isinstance(event, CallBegun)
 

@@ -1,6 +1,6 @@
 """What a client asks for, whichever dialect it speaks. Null means the default."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -20,6 +20,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-1e308)]  # The bound keeps NaN out.
 StopString = Annotated[str, Meta(max_length=1024)]
 StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+ThinkingBudget = Annotated[int, Meta(ge=-1, lt=1 << 31)]
 ToolName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
 
 
@@ -36,15 +37,17 @@ class Addressed(Struct, kw_only=True):
 class Options(Addressed, kw_only=True):
     """How to generate. Every dialect's body extends this, and so takes these fields under vLLM's names."""
 
-    refused = (
+    refused: ClassVar[tuple[str, ...]] = (
         *("allowed_token_ids", "audio", "bad_words", "chat_template", "function_call", "functions", "guided_choice"),
-        *("guided_grammar", "guided_json", "guided_regex", "prompt_embeds", "prompt_logprobs", "structured_outputs"),
-        *("suffix", "truncate_prompt_tokens", "use_beam_search"),
+        *("guided_grammar", "guided_json", "guided_regex", "logits_processors", "logprob_token_ids", "moderation"),
+        *("prompt_embeds", "prompt_logprobs", "repetition_detection", "structured_outputs", "suffix"),
+        *("truncate_prompt_tokens", "use_beam_search", "vllm_xargs", "watermarking", "web_search_options"),
     )
 
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     stream: bool | None = None
+    priority: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)] | None = None
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Annotated[int, Meta(ge=-1, lt=1 << 31)] | None = None
@@ -65,10 +68,25 @@ class Options(Addressed, kw_only=True):
 
     # The rest concern chats alone.
     chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, Any]] | None = None
+    verbosity: str | None = None
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: ThinkingBudget | None = None
+    """-1 sets none."""
+    include_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     parallel_tool_calls: bool | None = None
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    tool: Tool
+    field: str
+    """Where its schema lies in the request."""
+    listed: bool = True
+    """Otherwise it is left out of the prompt's list of tools, and a message describes it."""
 
 
 @dataclass(frozen=True)
@@ -94,10 +112,17 @@ class AnswerFormat:
 class ChatRequest:
     options: Options
     messages: list[Message]
-    tools: Mapping[str, Tool] = field(default_factory=dict)
-    """Each by the place of its schema in the request, such as `tools[0].function.parameters`."""
+    places: list[str]
+    """Where each message begins in the request, such as `input[3]`."""
+    tools: Sequence[OfferedTool] = ()
     tool_choice: ToolChoice = ToolChoice()
     answer_format: AnswerFormat | None = None
     choices: int = 1
     logprobs: int | None = None
     """How many alternatives to report beside each token."""
+    prompt_only: bool = False
+    """The prompt is computed for the cache's sake, and the reply is empty."""
+    max_tokens_is_a_bound: bool = False
+    """It may then exceed what the context has room for."""
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """What the dialect calls the fields that the core's errors name."""

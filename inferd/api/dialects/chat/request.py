@@ -5,17 +5,21 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from inferd.api.core.request import MAX_MESSAGES, MAX_TOOLS, TEXT_ONLY, ChatRequest, Count, ToolChoice, ToolName
+from inferd.api.core.request import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    TEXT_ONLY,
+    ChatRequest,
+    Count,
+    OfferedTool,
+    ToolChoice,
+    ToolName,
+)
 from inferd.api.decoding import convert
 from inferd.api.dialects.choices import Alternatives, ChoicesBody
-from inferd.text.conversation import Call, Message, Role, Tool
+from inferd.api.dialects.transcript import ContentPart, Draft, finished, text_parts
+from inferd.text.conversation import Call, Role, Tool
 from inferd.text.errors import InputError
-
-
-class ContentPart(Struct):
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
 
 
 class CalledFunction(Struct):
@@ -50,11 +54,26 @@ class FunctionTool(Struct):
     function: Function
 
 
+class AllowedTools(Struct):
+    tools: Annotated[list[FunctionTool], Meta(max_length=MAX_TOOLS)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class OneFunction(Struct, tag="function"):
+    function: Function
+
+
+class SomeFunctions(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
 class ChatBody(ChoicesBody, kw_only=True):
+    refused = (*ChoicesBody.refused, "echo")
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
     """Each is a `FunctionTool`. The template gets them as they were sent."""
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | OneFunction | SomeFunctions | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
@@ -70,8 +89,8 @@ def read_chat(body: ChatBody) -> ChatRequest:
         body = msgspec.structs.replace(body, max_tokens=body.max_completion_tokens)
     return ChatRequest(
         body,
-        [_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)],
-        {f"tools[{i}].function.parameters": _tool(tool, f"tools[{i}]") for i, tool in enumerate(body.tools or ())},
+        *finished([_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)]),
+        [_tool(tool, f"tools[{index}]") for index, tool in enumerate(body.tools or ())],
         _tool_choice(body),
         body.answer_format(),
         choices=body.n or 1,
@@ -79,32 +98,26 @@ def read_chat(body: ChatBody) -> ChatRequest:
     )
 
 
-def _message(given: ChatMessage, field: str) -> Message:
-    if given.content is None and given.role != "assistant":
-        raise InputError(f"{field}.content", "this field is required")
-    content = given.content or ""
-    if not isinstance(content, str):
-        content = "\n".join(_text(part, f"{field}.content[{index}]") for index, part in enumerate(content))
-    calls = tuple(Call(call.function.name, call.function.arguments or {}, call.id) for call in given.tool_calls or ())
+def _message(given: ChatMessage, place: str) -> Draft:
+    if given.content is None and given.role not in ("assistant", "tool"):
+        raise InputError(f"{place}.content", "this field is required")
+    parts = text_parts(given.content or "", f"{place}.content")
+    calls = [Call(call.function.name, call.function.arguments or {}, call.id) for call in given.tool_calls or ()]
     reasoning = given.reasoning_content or given.reasoning
-    return Message(given.role, content, reasoning, calls, given.tool_call_id, given.name)
+    return Draft(given.role, place, parts, reasoning, calls, given.tool_call_id, given.name)
 
 
-def _text(part: ContentPart, field: str) -> str:
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
-        raise InputError(field, f"{TEXT_ONLY}, and cannot take a part of type {part.type[:40]!r}")
-    text = part.refusal if part.type == "refusal" else part.text
-    if text is None:
-        raise InputError(field, f"the part has no text, and {TEXT_ONLY}")
-    return text
-
-
-def _tool(sent: dict[str, Any], field: str) -> Tool:
-    function = convert(sent, FunctionTool, field).function
-    return Tool(function.name, function.description, function.parameters, function.strict, as_sent=sent)
+def _tool(sent: dict[str, Any], place: str) -> OfferedTool:
+    function = convert(sent, FunctionTool, place).function
+    tool = Tool(function.name, function.description, function.parameters, function.strict, as_sent=sent)
+    return OfferedTool(tool, f"{place}.function.parameters")
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:
-    if isinstance(body.tool_choice, FunctionTool):
-        return ToolChoice("required", (body.tool_choice.function.name,), single=True)
-    return ToolChoice(body.tool_choice or "auto")
+    match body.tool_choice:
+        case OneFunction(function):
+            return ToolChoice("required", (function.name,), single=True)
+        case SomeFunctions(allowed):
+            return ToolChoice(allowed.mode, tuple(tool.function.name for tool in allowed.tools))
+        case mode:
+            return ToolChoice(mode or "auto")
