@@ -14,6 +14,7 @@ import zmq
 
 from kvd import protocol
 from kvd.client.connection import TICK_S, Connection
+from kvd.client.copying.cpu import CpuCopier
 from kvd.client.copying.job import Copier
 from kvd.client.copying.pool import Pool
 from shm.locks import FileLock
@@ -28,11 +29,17 @@ class Session:
 
     connection: Connection
     pool: Pool
+    """Without segments, for a client that has no copier."""
+    pool_bytes: int
     window_bytes: int
+    object_bytes: list[int]
+
+    def objects_per_fetch(self, object_bytes: int) -> int:
+        return min(max(1, self.window_bytes // object_bytes), protocol.MAX_BATCH_OBJECTS)
 
 
 class Attachment:
-    def __init__(self, directory: Path, hello: protocol.Hello, copier: Copier) -> None:
+    def __init__(self, directory: Path, hello: protocol.Hello, copier: Copier | None) -> None:
         self.session: Session | None = None
         self._directory = directory
         self._hello = hello
@@ -66,6 +73,11 @@ class Attachment:
             with self._changed:
                 self._copying -= 1
                 self._changed.notify_all()
+
+    def tell(self, request: protocol.Message) -> None:
+        """Send a request whose reply does not matter, if there is a daemon."""
+        if session := self.session:
+            session.connection.send(request)
 
     def close(self) -> None:
         self._closing.set()
@@ -122,22 +134,27 @@ class Attachment:
         if not isinstance(reply, protocol.Welcome):
             connection.end("the daemon did not welcome this client")
             return
+        if len(reply.object_bytes) != len(self._hello.groups):
+            connection.end("the daemon is of an older release; restart it")
+            return
         # A restarted daemon keeps its segments, and pinning them again would take long.
-        if self._pool and not self._pool.is_current(reply.segments):
+        segments = reply.segments if self._copier else []
+        if self._pool and not self._pool.is_current(segments):
             self._pool.close(wait=False)
             self._pool = None
         if self._pool is None:
-            self._pool = Pool(self._directory, reply.segments, self._copier)
+            self._pool = Pool(self._directory, segments, self._copier or CpuCopier())
+        pool_bytes = sum(segment.size_bytes for segment in reply.segments)
         with self._changed:
-            self.session = Session(connection, self._pool, reply.window_bytes)
+            self.session = Session(connection, self._pool, pool_bytes, reply.window_bytes, reply.object_bytes)
             self._changed.notify_all()
         _log.info("attached to kvd at %s", self._directory)
         self._complaint = ""
 
     def _complain(self, reason: str) -> None:
         if reason != self._complaint and not self._closing.is_set():
-            # An engine may well start before its daemon.
+            # An engine may well start before its daemon, and a scheduler attach before its workers.
             starting = self._complaint is None and reason == "the daemon is not running"
-            level = logging.DEBUG if starting else logging.WARNING
+            level = logging.DEBUG if starting or "no worker" in reason else logging.WARNING
             _log.log(level, "no kvd at %s (%s); going on without it until it answers", self._directory, reason)
             self._complaint = reason

@@ -19,9 +19,10 @@ MAX_RUNS = 1 << 20
 class Group:
     """One kind of object that the engine caches, and the memory that holds it.
 
-    `arrays` are uint8 views shaped [slots, local parts, ...]: numpy's, or any with `__cuda_array_interface__`. Part p
-    of slot s is `a[s, p]` in C order, for each array in turn. A tensor-parallel rank holds the parts from
-    `first_part` on, out of `parts`; a replica of another rank's parts sets `writes` to False.
+    `arrays` are views of bytes shaped [slots, local parts, ...], from numpy, torch or CuPy. Part p of slot s
+    is `a[s, p]` in C order, for each array in turn. A tensor-parallel rank holds the parts from
+    `first_part` on, out of `parts`; a replica of another rank's parts sets `writes` to False. An object, which
+    has `block_tokens`, may be spread over several slots.
     """
 
     name: str
@@ -31,6 +32,8 @@ class Group:
     parts: int | None = None
     first_part: int = 0
     writes: bool = True
+    block_tokens: int = 64
+    slots_per_object: int = 1
 
 
 class _View(NamedTuple):
@@ -42,9 +45,11 @@ class _View(NamedTuple):
 
 def _view(array: Any) -> _View:
     on_gpu = hasattr(array, "__cuda_array_interface__")
+    if not on_gpu and not hasattr(array, "__array_interface__") and hasattr(array, "numpy"):
+        array = array.numpy()  # of a torch tensor in host memory, and a view
     interface = array.__cuda_array_interface__ if on_gpu else getattr(array, "__array_interface__", None)
-    if interface is None or interface["typestr"][1:] != "u1" or interface["data"][1]:
-        raise ValueError("arrays must be writable uint8 views, from numpy or with __cuda_array_interface__")
+    if interface is None or interface["typestr"][1:] not in ("u1", "i1") or interface["data"][1]:
+        raise ValueError("arrays must be writable uint8 or int8 views, from numpy, torch or CuPy")
     shape = tuple(interface["shape"])
     if len(shape) < 3 or 0 in shape:
         raise ValueError(f"arrays must be shaped [slots, parts, ..., bytes], not {list(shape)}")
@@ -85,8 +90,29 @@ def all_below(numbers: Any, limit: int) -> bool:
     return inside
 
 
+def integers(values: Any, complaint: str) -> np.ndarray:
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iub":
+        raise ValueError(complaint)
+    return array.astype(np.int64)  # a copy, which the caller cannot change under a transfer
+
+
+def count_keys(keys: bytes) -> int:
+    if len(keys) % protocol.KEY_BYTES:
+        raise ValueError(f"{len(keys)} bytes are not whole keys of {protocol.KEY_BYTES} bytes")
+    return len(keys) // protocol.KEY_BYTES
+
+
+def check_window(kind: protocol.Kind, window_blocks: int) -> None:
+    if (kind == "window") != (window_blocks > 0):
+        raise ValueError("window groups need window_blocks, and others take none")
+
+
 class Layout:
-    """A checked `Group`, in the form that the copiers read."""
+    """A checked `Group`, in the form that the copiers read.
+
+    Its parts are the daemon's: where an object has several slots, each slot's share of a group's part is one.
+    """
 
     def __init__(self, index: int, group: Group, namespace: str) -> None:
         self.index = index
@@ -97,7 +123,9 @@ class Layout:
                 raise ValueError("it needs arrays that agree in their slots, parts and device")
             runs = np.concatenate([_runs(view) for view in views])
             self.on_gpu = views[0].on_gpu
-            self.slots, self.local_parts = views[0].shape[:2]
+            self.slots, self.slots_per_object = views[0].shape[0], group.slots_per_object
+            self.local_parts = views[0].shape[1] * self.slots_per_object
+            self.first_part = group.first_part * self.slots_per_object
             self.part_bytes = int(runs[:, 0].sum())
             self.local_bytes = self.part_bytes * self.local_parts
             self.spec = self._spec()
@@ -109,16 +137,27 @@ class Layout:
 
     def _spec(self) -> protocol.GroupSpec:
         group = self.group
-        parts = self.local_parts if group.parts is None else group.parts
-        if not 0 <= group.first_part <= parts - self.local_parts:
-            raise ValueError(f"{self.local_parts} parts from part {group.first_part} on are not among its {parts}")
-        if (group.kind == "window") != (group.window_blocks > 0):
-            raise ValueError("window groups need window_blocks, and others take none")
-        spec = protocol.GroupSpec(group.name, group.kind, self.part_bytes * parts, parts, group.window_blocks)
+        if self.slots_per_object < 1:
+            raise ValueError("an object needs at least one slot")
+        own = self.local_parts // self.slots_per_object
+        parts = own if group.parts is None else group.parts
+        if not 0 <= group.first_part <= parts - own:
+            raise ValueError(f"{own} parts from part {group.first_part} on are not among its {parts}")
+        check_window(group.kind, group.window_blocks)
+        parts *= self.slots_per_object
+        sizes = self.part_bytes * parts, parts, group.window_blocks, group.block_tokens
+        spec = protocol.GroupSpec(group.name, group.kind, *sizes)
         return msgspec.convert(msgspec.structs.asdict(spec), protocol.GroupSpec)
 
-    def check_slots(self, slots: np.ndarray) -> None:
-        if not all_below(slots, self.slots):
+    def checked_slots(self, given: Any, objects: int, may_skip: bool = False) -> np.ndarray:
+        """int64 [objects, slots per object]."""
+        slots = integers(given, "slots must be integers of at most 64 bits").ravel()
+        if len(slots) != objects * self.slots_per_object:
+            raise ValueError(
+                f"cache group {self.spec.name!r} needs {objects * self.slots_per_object} slots; got {len(slots)}"
+            )
+        if not all_below(slots[slots != -1] if may_skip else slots, self.slots):
             raise ValueError(
                 f"cache group {self.spec.name!r} has {self.slots} slots; got slots {slots.min()} to {slots.max()}"
             )
+        return slots.reshape(objects, self.slots_per_object)

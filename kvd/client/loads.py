@@ -26,7 +26,7 @@ class Transfer:
     """A load under way."""
 
     future: Future[set[tuple[str, int]]]
-    """The (group, block) pairs that did not arrive valid. Once it is done, nothing writes to the slots any more."""
+    """The (group, block), or by key the (group, row), that did not arrive valid. After it nothing writes to a slot."""
 
     def __init__(self) -> None:
         self.future = Future()
@@ -63,10 +63,13 @@ class _Copy:
 
 
 class _Load:
-    def __init__(self, copier: Copier, match: Match, wanted: list[Wanted], after: int | None) -> None:
-        self.transfer = Transfer()
+    def __init__(
+        self, transfer: Transfer, copier: Copier, match: Match, wanted: list[Wanted], after: int | None
+    ) -> None:
+        self.transfer = transfer
         self._copier = copier
-        self._keys, self._tiers = match._keys, match.tiers
+        self._match = match
+        self._keys = {one.layout: match._keys(one.layout.index) for one in wanted}
         # The lease is this load's from now on: the caller's `release` must not end it under a copy.
         self._lease, match._lease = match._lease, None
         self._wanted = wanted
@@ -92,12 +95,14 @@ class _Load:
     def fetch(self, session: Session | None) -> None:
         if session is None:
             return
-        windows = self._windows(session.window_bytes)
+        windows = self._windows(session)
         asked: deque[tuple[Wanted, np.ndarray, int, Future[protocol.Reply | None]]] = deque()
         try:
             while not self.transfer._cancelled.done():
                 for wanted, rows in itertools.islice(windows, WINDOWS_IN_FLIGHT - len(asked)):
-                    fetch = protocol.Fetch(wanted.layout.index, self._keys[wanted.blocks[rows]].tobytes())
+                    fetch = protocol.Fetch(
+                        wanted.layout.index, self._keys[wanted.layout][wanted.blocks[rows]].tobytes()
+                    )
                     asked.append((wanted, rows, *session.connection.ask(fetch)))
                 if not asked:
                     break
@@ -124,14 +129,15 @@ class _Load:
         )
 
     def _untried(self, wanted: Wanted) -> np.ndarray:
-        tiers = np.frombuffer(self._tiers[wanted.layout.spec.name], np.uint8)
+        name = wanted.layout.spec.name
+        tiers = np.frombuffer(self._match.tiers[name] + self._match.loose[name], np.uint8)
         return np.flatnonzero(~wanted.tried & (tiers[wanted.blocks] != protocol.NOWHERE))
 
-    def _windows(self, window_bytes: int) -> Iterator[tuple[Wanted, np.ndarray]]:
+    def _windows(self, session: Session) -> Iterator[tuple[Wanted, np.ndarray]]:
         """Large objects go first, so that the tier reads others while they are checked and copied."""
         for wanted in sorted(self._wanted, key=lambda wanted: -wanted.layout.spec.object_bytes):
             rows = self._untried(wanted)
-            step = min(max(1, window_bytes // wanted.layout.spec.object_bytes), protocol.MAX_BATCH_OBJECTS)
+            step = session.objects_per_fetch(wanted.layout.spec.object_bytes)
             for start in range(0, len(rows), step):
                 yield wanted, rows[start : start + step]
 
@@ -140,7 +146,7 @@ class _Load:
     ) -> None:
         """Copy those of `rows` that are leased; `indices` are their numbers in the request that leased them."""
         layout = wanted.layout
-        placement = Placement(leased, layout, session.pool, len(self._keys) + len(rows))
+        placement = Placement(leased, layout, session.pool, len(self._keys[layout]) + len(rows))
         rows, picks = placement.find(indices, rows)
         wanted.tried[rows] = True
         step = objects_per_job(layout)
@@ -150,8 +156,8 @@ class _Load:
             if self.transfer._cancelled.done():
                 return
             job_rows, job_picks = rows[start : start + step], picks[start : start + step]
-            keys = self._keys.take(wanted.blocks.take(job_rows), axis=0)
-            job = placement.job(job_picks, keys, wanted.slots.take(job_rows))
+            keys = self._keys[layout].take(wanted.blocks.take(job_rows), axis=0)
+            job = placement.job(job_picks, keys, wanted.slots.take(job_rows, axis=0))
             expected = placement.checksums(job_picks)
             self._copies.append(_Copy(wanted, job_rows, job, expected, self._copier.load(job, self._after)))
 
@@ -163,9 +169,12 @@ class _Load:
                 copy.wanted.arrived[copy.rows] = True
                 copy.wanted.missing -= len(copy.rows)
             else:
-                valid = (checksums == copy.expected).all(axis=1)
+                skipped = np.tile(copy.job.slots < 0, checksums.shape[1] // copy.job.slots.shape[1])
+                valid = ((checksums == copy.expected) | skipped).all(axis=1)
                 copy.wanted.arrived[copy.rows] = valid
                 copy.wanted.missing -= int(valid.sum())
+                if valid.all():
+                    continue
                 keys, generations = copy.job.keys[~valid], copy.job.generations[~valid]
                 _log.warning("%d objects of cache group %r failed validation", len(keys), copy.job.layout.spec.name)
                 session.connection.send(protocol.Invalid(copy.job.layout.index, keys.tobytes(), generations.tobytes()))
@@ -182,9 +191,19 @@ class Loader:
         self._from_ram.submit(rehearse, copier, any_layout).result()
 
     def load(self, match: Match, wanted: list[Wanted], after: int | None) -> Transfer:
-        load = _Load(self._copier, match, wanted, after)
-        self._from_ram.submit(self._begin, load)
-        return load.transfer
+        transfer = Transfer()
+        self._from_ram.submit(self._begin, _Load(transfer, self._copier, match, wanted, after))
+        return transfer
+
+    def load_when_found(self, found: Future[Match], wanted: list[Wanted], after: int | None) -> Transfer:
+        """The load joins the queue only with its match, so that a slow tier's answer holds up no other."""
+        transfer = Transfer()
+
+        def begin(_: Future[Match]) -> None:
+            self._from_ram.submit(self._begin, _Load(transfer, self._copier, found.result(), wanted, after))
+
+        found.add_done_callback(begin)
+        return transfer
 
     def close(self) -> None:
         self._from_ram.shutdown()

@@ -9,7 +9,7 @@ struct Run {
     i64 end, size, address, slot_stride, part_stride;
 };
 
-// One local part of one object, in the order of the stream. `sum` starts as the seed.
+// One local part of one object, in the order of the stream. `sum` starts as the seed. A slot of -1 is left out.
 struct Part {
     i64 slot;
     u64 seed, sum;
@@ -20,7 +20,7 @@ struct Chunk {
     i64 start, size;  // in the stream
     Part* parts;
     const Run* runs;
-    i64 run_count, part_bytes, local_parts, is_load;
+    i64 run_count, part_bytes, local_parts, is_load, slots_per_object;
 };
 
 constexpr int LANES = 32;
@@ -76,8 +76,12 @@ extern "C" __global__ void move_chunk(const Chunk chunk) {
         const i64 number = (chunk.start + done) / chunk.part_bytes;
         i64 offset = chunk.start + done - number * chunk.part_bytes;
         const i64 slot = chunk.parts[number].slot;
+        if (slot < 0) {
+            done += chunk.part_bytes - offset;
+            continue;
+        }
         const u64 seed = chunk.parts[number].seed;
-        const int part = (int)number % (int)chunk.local_parts;
+        const int part = (int)number % (int)chunk.local_parts / (int)chunk.slots_per_object;
         u64 sum = 0;
         for (const Run* run = run_at(chunk, offset); done < stop && offset < chunk.part_bytes; ++run) {
             const i64 size = min(run->end - offset, stop - done);

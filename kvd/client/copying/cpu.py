@@ -6,7 +6,7 @@ from typing import Any
 
 import numba
 
-from kvd.client.copying.job import Job, Running
+from kvd.client.copying.job import Event, Job, Running
 from shm.checksum import copy_range
 
 MAX_THREADS = 4
@@ -15,7 +15,7 @@ THREAD_BYTES = 4 << 20
 
 
 @numba.njit(
-    "void(int64[:, ::1], int64[::1], int64[:, ::1], uint64[:, ::1], boolean, int64, int64)", nogil=True, cache=True
+    "void(int64[:, ::1], int64[:, ::1], int64[:, ::1], uint64[:, ::1], boolean, int64, int64)", nogil=True, cache=True
 )
 def _copy(runs: Any, slots: Any, spans: Any, sums: Any, is_load: bool, first: int, stop: int) -> None:
     """Copies these parts of the job's stream. `sums` holds their seeds at first and their checksums in the end."""
@@ -25,15 +25,17 @@ def _copy(runs: Any, slots: Any, spans: Any, sums: Any, is_load: bool, first: in
     for number in range(first, stop):
         row, part = divmod(number, sums.shape[1])
         seed = sums[row, part]
+        local_part, slot = part // slots.shape[1], slots[row, part % slots.shape[1]]
         position = 0
         for run in range(len(runs)):
             end = runs[run, 0]
-            engine = runs[run, 2] + slots[row] * runs[run, 3] + part * runs[run, 4]
+            engine = runs[run, 2] + slot * runs[run, 3] + local_part * runs[run, 4]
             while position < end:
                 size = min(end - position, spans[span, 1] - span_used)
                 pool = spans[span, 0] + span_used
                 target, source = (engine, pool) if is_load else (pool, engine)
-                sums[row, part] += copy_range(target, source, size, seed, position)
+                if slot >= 0:
+                    sums[row, part] += copy_range(target, source, size, seed, position)
                 position += size
                 engine += size
                 span_used += size
@@ -54,6 +56,12 @@ class CpuCopier:
 
     def store(self, job: Job, after: int | None) -> Running:
         return self._run(job, is_load=False)
+
+    def mark_stores(self) -> Event | None:
+        return None
+
+    def make_wait(self, stream: int, event: Event) -> None:
+        pass
 
     def enter_thread(self) -> None:
         pass

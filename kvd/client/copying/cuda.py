@@ -17,7 +17,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from kvd.client.copying import enqueue
-from kvd.client.copying.job import MAX_JOB_PARTS, Job, Running
+from kvd.client.copying.job import MAX_JOB_PARTS, Event, Job, Running
 from kvd.client.groups import Layout
 from shm import checksum, numa
 
@@ -121,13 +121,22 @@ class CudaCopier:
     def store(self, job: Job, after: int | None) -> Running:
         return self._start(self._stores, job, after)
 
+    def mark_stores(self) -> Event:
+        # Only the kernels read the engine's pages; the DMAs that follow them read the staging buffers.
+        event = cupy.cuda.Event(disable_timing=True)
+        runtime.eventRecord(event.ptr, self._stores.kernel_stream)
+        return event
+
+    def make_wait(self, stream: int, event: Event) -> None:
+        runtime.streamWaitEvent(stream, event.ptr)
+
     def _start(self, direction: _Direction, job: Job, after: int | None) -> Running:
         layout = job.layout
         table = self._tables.get()
         enqueue.fill_table(job.slots, job.seeds, table.rows)
         runs = self._runs[layout.index].data.ptr
         fields = (table.device.ptr, runs, len(layout.runs), layout.part_bytes, layout.local_parts, direction.is_load)
-        chunk = np.array((0, 0, 0, *fields), np.int64)
+        chunk = np.array((0, 0, 0, *fields, layout.slots_per_object), np.int64)
         handles = (
             self._kernel.ptr,
             direction.kernel_stream,

@@ -75,11 +75,11 @@ def scratch() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.zeros((3, _MAX_BATCH), np.int64), attributes, np.zeros(1, np.int64)
 
 
-@numba.njit("void(int64[::1], uint64[:, ::1], uint64[:, ::1])", cache=True)
+@numba.njit("void(int64[:, ::1], uint64[:, ::1], uint64[:, ::1])", cache=True)
 def fill_table(slots: Any, seeds: Any, table: Any) -> None:
-    for row, slot in enumerate(slots):
+    for row in range(len(slots)):
         for part, seed in enumerate(seeds[row]):
-            number = row * seeds.shape[1] + part
+            number, slot = row * seeds.shape[1] + part, slots[row, part % slots.shape[1]]
             table[number, 0], table[number, 1], table[number, 2] = slot, seed, seed
 
 

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     """uint64 [objects, 2]: block keys."""
     generations: np.ndarray
     slots: np.ndarray
+    """int64 [objects, slots per object]. The parts of a slot of -1 are left out, and keep their seed as checksum."""
     seeds: np.ndarray
     """uint64 [objects, local parts]."""
     spans: np.ndarray
@@ -35,12 +36,23 @@ Running = Callable[[], np.ndarray]
 """Waits for a copy, and returns the checksums of what was copied, shaped like the seeds."""
 
 
+class Event(Protocol):
+    """A recorded CUDA event, which lasts as long as this object."""
+
+    ptr: int
+
+
 class Copier(Pinner, Protocol):
     """`after` is a CUDA event's handle. If `load` or `store` raises, nothing of that job is running."""
 
     def load(self, job: Job, after: int | None) -> Running: ...
 
     def store(self, job: Job, after: int | None) -> Running: ...
+
+    def mark_stores(self) -> Event | None:
+        """The event after which the stores started so far read the engine's memory no more. None means now."""
+
+    def make_wait(self, stream: int, event: Event) -> None: ...
 
 
 class ExtentError(Exception):
@@ -154,20 +166,21 @@ class Placement:
         return pairs[0, :count], pairs[1, :count]
 
     def checksums(self, rows: np.ndarray) -> np.ndarray:
-        first = self._layout.group.first_part
+        first = self._layout.first_part
         table = np.frombuffer(self._checksums, "<u8").reshape(len(self.indices), self._layout.spec.parts)
         return table[rows, first : first + self._layout.local_parts]
 
     def job(self, rows: np.ndarray, keys: np.ndarray, slots: np.ndarray) -> Job:
         layout = self._layout
-        first_byte = layout.group.first_part * layout.part_bytes
+        first_byte = layout.first_part * layout.part_bytes
         spans = np.empty((self._counts.take(rows).sum(), 2), np.int64)
         count = _fill_spans(
             rows, self._starts, self._extents, self._pool.segments, first_byte, first_byte + layout.local_bytes, spans
         )
         generations = self._generations.take(rows)
         seeds = np.empty((len(rows), layout.local_parts), np.uint64)
-        _fill_seeds(keys, layout.tag, generations, layout.group.first_part, layout.part_bytes, seeds)
+        _fill_seeds(keys, layout.tag, generations, layout.first_part, layout.part_bytes, seeds)
+        slots = slots.reshape(len(rows), layout.slots_per_object)
         return Job(layout, keys, generations, slots, seeds, spans[:count], self._pool.pinned.is_set())
 
 

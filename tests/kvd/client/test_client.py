@@ -198,7 +198,7 @@ PAGES = np.zeros((4, 2, 32), np.uint8)
 @pytest.mark.parametrize(
     ("groups", "message"),
     [
-        ([Group("g", "paged", [PAGES.view(np.int8)])], "uint8"),
+        ([Group("g", "paged", [PAGES.view(np.int16)])], "uint8"),
         ([Group("g", "paged", [np.broadcast_to(PAGES, PAGES.shape)])], "writable"),
         ([Group("g", "paged", [PAGES[0]])], "shaped"),
         ([Group("g", "paged", [PAGES[..., :24]])], "multiples of 16"),

@@ -1,0 +1,195 @@
+"""The half of the client that needs no memory: it looks up, and tells kvd what is wanted."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self
+
+import msgspec
+
+from kvd import protocol
+from kvd.client.attachment import Attachment
+from kvd.client.copying.job import Copier
+from kvd.client.groups import check_window, count_keys
+from kvd.client.match import Match
+from kvd.client.prefetching import Prefetcher
+from kvd.errors import KvdError
+from kvd.protocol import KEY_BYTES
+from kvd.resuming import GroupRule, ResumeRule
+
+_MAX_SOCKET_PATH_BYTES = 107
+_MAX_LOOKUP_KEYS = (protocol.MAX_REQUEST_BYTES - (64 << 10)) // KEY_BYTES
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+def _team_number(team: str | None) -> int:
+    if team is None:
+        return secrets.randbits(63)
+    return int.from_bytes(hashlib.sha256(team.encode()).digest()[:8]) >> 1
+
+
+def _without_repeats(keys: list[bytes]) -> list[bytes | int]:
+    """Groups often have the same keys, which a lookup then carries once."""
+    return [keys.index(entry) if keys.index(entry) < group else entry for group, entry in enumerate(keys)]
+
+
+class Index:
+    """Looks up the objects of `groups` in the daemon at `directory`, for a process that has none of their memory.
+
+    It attaches once a `Client` with these groups has, from which kvd takes their sizes. Its matches hold no lease.
+    Only the waits and `close` block, and no method raises for an absent, slow or restarted daemon.
+    """
+
+    _leases = False
+
+    def __init__(
+        self, directory: str | os.PathLike[str], namespace: str, groups: Sequence[GroupRule], *, model: str = ""
+    ) -> None:
+        specs = [protocol.GroupSpec(g.name, g.kind, 0, 1, g.window_blocks, g.block_tokens) for g in groups]
+        self._attach(directory, self._introduce(directory, namespace, specs, model, None), None)
+
+    def _introduce(
+        self,
+        directory: str | os.PathLike[str],
+        namespace: str,
+        specs: list[protocol.GroupSpec],
+        model: str,
+        team: str | None,
+    ) -> protocol.Hello:
+        if len(os.fsencode(protocol.socket_path(directory))) > _MAX_SOCKET_PATH_BYTES:
+            raise KvdError(f"{directory} is too long a path: a socket's may have {_MAX_SOCKET_PATH_BYTES} bytes")
+        self._names = [spec.name for spec in specs]
+        if len(set(self._names)) < len(specs):
+            raise ValueError("two cache groups have the same name")
+        hello = protocol.Hello(namespace, specs, _team_number(team), model[:1024], pid=os.getpid())
+        try:
+            msgspec.convert(msgspec.to_builtins(hello), protocol.Hello)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"kvd cannot take this namespace or these groups: {error}") from None
+        for spec in specs:
+            check_window(spec.kind, spec.window_blocks)
+        self.rule = ResumeRule(specs)
+        return hello
+
+    def _attach(self, directory: str | os.PathLike[str], hello: protocol.Hello, copier: Copier | None) -> None:
+        self._closed = False
+        self._attachment = Attachment(Path(directory).absolute(), hello, copier)
+        self._prefetcher = Prefetcher(self._attachment)
+
+    @property
+    def attached(self) -> bool:
+        return self._attachment.session is not None
+
+    def wait_attached(self, timeout_s: float) -> bool:
+        return self._attachment.wait(timeout_s) is not None
+
+    def lookup(
+        self,
+        chain: bytes | Mapping[str, bytes],
+        held: Mapping[str, Sequence[range]] = _NOTHING,
+        *,
+        loose: Mapping[str, bytes] = _NOTHING,
+        count: bool = True,
+    ) -> Future[Match]:
+        """Find where a prompt can resume, given one chain for all groups or one for each.
+
+        `held` names the blocks of each group that the engine has itself, and `loose` further keys to locate. Without
+        `count`, the lookup changes neither kvd's counters nor what it evicts.
+        """
+        if isinstance(chain, Mapping):
+            chains = self._by_group(chain)
+        elif max(self.rule.blocks_per_position) > 1:
+            raise ValueError("groups whose blocks differ in size need a chain each")
+        else:
+            chains = [bytes(chain)] * len(self._names)
+        others = self._by_group(loose)
+        ranges: list[list[tuple[int, int]]] = [[] for _ in self._names]
+        for name, spans in held.items():
+            if any(span and (span.start < 0 or span.step != 1) for span in spans):
+                raise ValueError("held blocks must be ranges from 0 or later, with a step of 1")
+            blocks = len(chains[self._number(name)]) // KEY_BYTES
+            clipped = [(span.start, min(span.stop, blocks)) for span in spans]
+            ranges[self._number(name)] = [(start, stop) for start, stop in clipped if start < stop]
+        request = protocol.Lookup(b"", ranges, _without_repeats(chains), lease=self._leases, count=count)
+        request.loose = _without_repeats(others) if any(others) else []
+        counts = [count_keys(entry) for entry in request.chains + request.loose if isinstance(entry, bytes)]
+        if max(counts) > protocol.MAX_CHAIN_BLOCKS or sum(counts) > _MAX_LOOKUP_KEYS:
+            raise ValueError(
+                f"a chain is at most {protocol.MAX_CHAIN_BLOCKS} keys, and a lookup has at most {_MAX_LOOKUP_KEYS}"
+            )
+        future: Future[Match] = Future()
+        future.set_running_or_notify_cancel()
+        match = Match(self._names, chains, others, self.rule.position_tokens)
+        session = self._attachment.session
+
+        def resolve(request: int, reply: protocol.Reply | None) -> None:
+            if session and isinstance(reply, protocol.Found):
+                match._fill(session, request, reply)
+            future.set_result(match)
+
+        if session and any(counts):
+            session.connection.send(request, resolve)
+        else:
+            future.set_result(match)
+        return future
+
+    def prefetch(self, keys: Mapping[str, bytes]) -> Future[int]:
+        """Bring these objects of each group from the lower tiers into RAM. The future gives how many arrived there."""
+        self._check_open()
+        return self._prefetcher.prefetch(self._by_group(keys))
+
+    def touch(self, keys: Mapping[str, bytes], retain_s: float | None = None) -> None:
+        """Count these objects of each group as used. With `retain_s`, RAM evicts them last for so long; 0 ends that."""
+        if retain_s is not None and not 0 <= retain_s <= protocol.MAX_RETAIN_S:
+            raise ValueError(f"objects can be retained for 0 to {protocol.MAX_RETAIN_S} s, not {retain_s}")
+        for group, batch in self._batches(keys):
+            self._tell(protocol.Touch(group, batch, retain_s))
+
+    def supersede(self, group: str, keys: Sequence[bytes]) -> None:
+        """Say that a newer snapshot of the same chat exists, so that these are evicted early."""
+        if any(len(key) != KEY_BYTES for key in keys):
+            raise ValueError(f"a key has {KEY_BYTES} bytes")
+        for number, batch in self._batches({group: b"".join(keys)}):
+            self._tell(protocol.Supersede(number, batch))
+
+    def close(self) -> None:
+        """Detach. All futures are done afterwards."""
+        self._closed = True
+        self._attachment.close()
+        self._prefetcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def _tell(self, request: protocol.Message) -> None:
+        self._attachment.tell(request)
+
+    def _batches(self, keys: Mapping[str, bytes]) -> Iterator[tuple[int, bytes]]:
+        self._check_open()
+        step = protocol.MAX_BATCH_OBJECTS * KEY_BYTES
+        for group, column in enumerate(self._by_group(keys)):
+            for start in range(0, len(column), step):
+                yield group, column[start : start + step]
+
+    def _by_group(self, keys: Mapping[str, bytes]) -> list[bytes]:
+        columns = [b""] * len(self._names)
+        for name, column in keys.items():
+            count_keys(column)
+            columns[self._number(name)] = bytes(column)
+        return columns
+
+    def _number(self, name: str) -> int:
+        if name not in self._names:
+            raise ValueError(f"there is no cache group {name!r}; this client has {self._names}")
+        return self._names.index(name)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the client is closed")
