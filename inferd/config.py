@@ -31,7 +31,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
 
     max_model_len: int | None = None
-    """None takes the model's own limit."""
+    """None takes the model's own limit, or what fits beside a full batch."""
+    wants_longest_context: bool = False
+    """Without a `max_model_len`, take the longest that fits, even at the cost of the batch."""
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     """None takes the device's default."""
@@ -41,6 +43,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     num_speculative_tokens: int = 0
     tensor_parallel_size: int = 1
 
+    enable_prefix_caching: bool = True
+    """Without it, no request uses what another one computed."""
     kvd_dir: str | None = None
     """The daemon to attach to. None starts a private one."""
     kv_offloading_bytes: int | None = None

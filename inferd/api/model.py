@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from inferd.api.decoding import check_token_ids
+from inferd.api.defaults import Defaults
 from inferd.text.chat import ChatTemplate
-from inferd.text.checkpoint import GenerationDefaults, read_generation
+from inferd.text.checkpoint import read_generation
 from inferd.text.errors import InputError
 from inferd.text.markup import Markup
 from inferd.text.tokenizer import Tokenizer
@@ -15,7 +16,7 @@ MAX_TOKENIZE_CHARS = 4 << 20
 
 @dataclass(frozen=True)
 class TextModel:
-    defaults: GenerationDefaults
+    defaults: Defaults
     eos_ids: frozenset[int]
     markup: Markup
     tokenizer: Tokenizer | None = None
@@ -31,12 +32,12 @@ class TextModel:
         hf_overrides: dict[str, Any] | None = None,
     ) -> Self:
         added_ids = tokenizer.added_ids if tokenizer else {}
-        defaults, eos_ids = read_generation(model, added_ids, hf_overrides)
+        generation, eos_ids = read_generation(model, added_ids, hf_overrides)
         if tokenizer and tokenizer.eos_id is not None:
             eos_ids.add(tokenizer.eos_id)
         template = ChatTemplate(tokenizer, tokenizer.chat_template) if tokenizer and tokenizer.chat_template else None
         markup = Markup.choose(template.source if template else "", added_ids, tool_call_parser, reasoning_parser)
-        return cls(defaults, frozenset(eos_ids), markup, tokenizer, template)
+        return cls(Defaults(generation), frozenset(eos_ids), markup, tokenizer, template)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

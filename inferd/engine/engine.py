@@ -1,5 +1,6 @@
 """The engine: schedule, launch, commit."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -54,6 +55,7 @@ class Engine:
         self._pending: deque[Pending[StepResult]] = deque()
         self._drafts: Pending[list[list[int]]] | None = None
         """Of a step that awaits its masks."""
+        self._shares_prefixes = config.enable_prefix_caching
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
 
@@ -128,7 +130,9 @@ class Engine:
         self.worker.close()
 
     def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
-        self.scheduler.add(Sequence(request, root_key(model=self.worker.root, salt=request.cache_salt), matcher))
+        root = root_key(model=self.worker.root, salt=request.cache_salt)
+        # Under a root of its own, a request still finds its blocks after preemption, and no other request does.
+        self.scheduler.add(Sequence(request, root if self._shares_prefixes else os.urandom(len(root)), matcher))
         self._changed = True
 
     def _matcher(self, grammar: str, stop_token_ids: list[int]) -> Matcher:

@@ -1,8 +1,10 @@
 """Divides a device's memory, from the config alone."""
 
+import bisect
 import dataclasses
 from dataclasses import dataclass
 
+import msgspec
 import torch
 
 from inferd.config import EngineConfig
@@ -78,6 +80,8 @@ def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
 def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
     """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little."""
     spec = source.spec
+    if config.wants_longest_context and config.max_model_len is None:
+        return _plan_longest(config, source, device_type, usable_bytes)
     if config.max_model_len is not None and config.max_model_len > spec.max_positions:
         raise StartupError(
             f"--max-model-len {config.max_model_len} is more than the model's {spec.max_positions} positions"
@@ -113,6 +117,27 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
             "A larger --max-model-len takes the memory from other sequences."
         )
     return Plan(spec, layout, limits, units, fixed, notes)
+
+
+def _plan_longest(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
+    most = source.spec.max_positions
+
+    def plan_for(blocks: int) -> Plan:
+        tokens = min(most, blocks * BLOCK_TOKENS)
+        return make_plan(msgspec.structs.replace(config, max_model_len=tokens), source, device_type, usable_bytes)
+
+    def is_too_long(blocks: int) -> bool:
+        try:
+            plan_for(blocks)
+        except StartupError:
+            return True
+        return False
+
+    # When nothing fits, the plan for one block raises with the reason.
+    plan = plan_for(max(1, bisect.bisect_left(range(1, blocks_for(most) + 1), True, key=is_too_long)))
+    if plan.limits.max_model_len < most:
+        plan.notes.append(f"Only {plan.limits.max_model_len:,} of the model's {most:,} tokens of context fit.")
+    return plan
 
 
 def _attention_limits(limits: Limits) -> AttentionLimits:

@@ -1,7 +1,7 @@
 """What a checkpoint's small files say about generating text: stop ids and sampling defaults."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,8 +20,11 @@ class GenerationDefaults(msgspec.Struct, frozen=True):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    max_new_tokens: int | None = None
+    max_new_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    skip_special_tokens: bool = True
 
 
 def read_generation(

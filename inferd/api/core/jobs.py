@@ -1,5 +1,6 @@
 """Checks a request's generation settings, and turns them into the engine's requests."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,9 @@ def make_job(
 
     if prompt_only:
         options = msgspec.structs.replace(options, max_tokens=1, min_tokens=0)
+    if cap := model.defaults.max_reply_tokens:
+        default_max_tokens = min(cap, default_max_tokens or cap)
+        options = msgspec.structs.replace(options, max_tokens=options.max_tokens and min(cap, options.max_tokens))
     requests = []
     for prompt in map(packed, prompts):
         max_tokens = _max_tokens(options, len(prompt), prompt_field, engine.max_model_len, default_max_tokens)
@@ -82,7 +86,7 @@ def make_job(
             for copy in range(copies)
         ]
     hidden: frozenset[int] = frozenset()
-    if model.tokenizer and options.skip_special_tokens is not False:
+    if model.tokenizer and _chosen(options, model, "skip_special_tokens"):
         # A parser must see its markers.
         hidden = model.tokenizer.special_ids.difference(model.markup.marker_ids.values() if new_parser else ())
     include_stop, hides_reasoning = bool(options.include_stop_str_in_output), options.include_reasoning is False
@@ -115,10 +119,15 @@ def _max_tokens(options: Options, prompt_tokens: int, prompt_field: str, limit: 
     return max_tokens
 
 
-def _sampling(options: Options, model: TextModel, vocab_size: int, copy: int) -> Sampling:
-    def chosen(name: str) -> Any:
-        return getattr(model.defaults, name) if getattr(options, name) is None else getattr(options, name)
+def _chosen(options: Options, model: TextModel, name: str) -> Any:
+    return getattr(model.defaults.generation if getattr(options, name) is None else options, name)
 
+
+def _sampling(options: Options, model: TextModel, vocab_size: int, copy: int) -> Sampling:
+    chosen = functools.partial(_chosen, options, model)
+    seed = options.seed
+    if seed is None and model.defaults.seeds:
+        seed = model.defaults.seeds.getrandbits(63)
     temperature, top_p = chosen("temperature"), chosen("top_p")
     return Sampling(
         temperature=0.0 if temperature < _GREEDY_BELOW or top_p == 0 else temperature,
@@ -126,9 +135,9 @@ def _sampling(options: Options, model: TextModel, vocab_size: int, copy: int) ->
         top_p=top_p or 1.0,
         min_p=chosen("min_p"),
         # Each choice has a seed of its own, which wraps around within 64 bits.
-        seed=None if options.seed is None else (options.seed + copy + (1 << 63)) % (1 << 64) - (1 << 63),
-        presence_penalty=options.presence_penalty or 0.0,
-        frequency_penalty=options.frequency_penalty or 0.0,
+        seed=None if seed is None else (seed + copy + (1 << 63)) % (1 << 64) - (1 << 63),
+        presence_penalty=chosen("presence_penalty"),
+        frequency_penalty=chosen("frequency_penalty"),
         repetition_penalty=chosen("repetition_penalty"),
         logit_bias={id: max(-100.0, min(100.0, bias)) for id, bias in (options.logit_bias or {}).items()},
     )

@@ -60,7 +60,7 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
         [prompt.tokens],
         "messages",
         copies=request.choices,
-        default_max_tokens=model.defaults.max_new_tokens,
+        default_max_tokens=model.defaults.generation.max_new_tokens,
         new_parser=lambda: ReplyParser(model.markup, thinking, wanted.tools, not wanted.answer),
         prompt_only=request.prompt_only,
         resume_points=prompt.resume_points,
@@ -77,7 +77,7 @@ def _template_input(request: ChatRequest, model: TextModel) -> Chat:
     conversation = Conversation(
         request.messages,
         tools,
-        _variables(options),
+        {**model.defaults.template_variables, **_variables(options)},
         add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
         continue_final_message=bool(options.continue_final_message),
         forces_call=request.tool_choice.mode == "required",

@@ -41,6 +41,18 @@ def test_the_table_gives_the_caches_bytes(folder, name, per_token, per_snapshot)
     assert f"{per_token} bytes per token and {per_snapshot} per snapshot" in table
 
 
+def test_the_longest_context_is_the_longest_that_fits(folder):
+    def longest(memory):
+        return plan_of(folder, "Qwen3.5-27B", memory, wants_longest_context=True).limits.max_model_len
+
+    small = 70 << 30
+    assert plan_of(folder, "Qwen3.5-27B", small).limits.max_model_len < longest(small) < longest(H200) == 262_144
+    with pytest.raises(StartupError, match="does not fit"):
+        plan_of(folder, "Qwen3.5-27B", small, max_model_len=longest(small) + 64)
+    with pytest.raises(StartupError, match="does not fit"):
+        longest(24 << 30)
+
+
 def test_a_plan_for_the_cpu_has_float32_weights_and_no_gpu_in_it():
     config = EngineConfig(model=str(tiny.checkpoint("llama_wide")), device="cpu", max_num_seqs=1, max_model_len=64)
     table = describe(config, None)
