@@ -74,7 +74,7 @@ def token_prompt() -> None:
 
     def ours(_: int) -> bytes:
         body = decode_body(data, CompletionBody)
-        job = prepare_completion(body, decode_prompts(body.prompt, ENGINE.vocab_size), model, ENGINE)
+        job = prepare_completion(body, decode_prompts(body.prompt, ENGINE), model, ENGINE)
         return encode_to_engine(job.requests[0])
 
     bare_ms = best_ms(lambda _: msgspec.json.decode(data))

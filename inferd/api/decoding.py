@@ -4,7 +4,7 @@ As in vLLM, a value may come in another spelling, such as 20.0 for an integer.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -13,6 +13,8 @@ from inferd.api.core.request import TEXT_ONLY, Addressed
 from inferd.text.errors import InputError
 from inferd.text.nesting import too_deep
 
+MAX_VALUES = 500_000
+_SLICE_BYTES = 64 << 10
 _NULL = msgspec.Raw(b"null")
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ Body = TypeVar("Body", bound=Addressed)
 
 
 def decode_body(data: bytes, kind: type[Body]) -> Body:
+    _check_values(data, kind)
     body = decode(data, _with_refused(kind))
     for name in kind.refused:
         if bytes(getattr(body, name)) not in (b"null", b"false", b'""', b"[]", b"{}"):
@@ -53,6 +56,38 @@ def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
     if ids and not (min(ids) >= 0 and max(ids) < vocab_size):
         bad = next(id for id in ids if not 0 <= id < vocab_size)
         raise InputError(field, f"token id {bad} is outside the vocabulary, 0 to {vocab_size - 1}")
+
+
+def count_values(data: bytes) -> int:
+    """The items of all lists and objects in this JSON. An empty one counts as if it had one."""
+    return sum(part.count(b",") + part.count(b"[") + part.count(b"{") for part in outside_strings(data))
+
+
+def outside_strings(data: bytes) -> Iterator[bytes]:
+    """JSON without its strings, in parts that take little time each, so that other threads get their turns."""
+    within, escape = False, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        stretches = text.split(b'"')
+        yield b"".join(stretches[within::2])
+        within ^= len(stretches) % 2 == 0
+
+
+def _check_values(data: bytes, kind: type[Body]) -> None:
+    """Decoding makes an object of each value, and no other thread can run meanwhile."""
+    if len(data) <= MAX_VALUES or (count := count_values(data)) <= MAX_VALUES:
+        return
+    # Fields that stay undecoded, such as prompts of token ids, are bounded by whoever reads them.
+    undecoded = msgspec.structs.astuple(decode(data, _undecoded_fields(kind)))
+    if (count := count - sum(count_values(bytes(field)) for field in undecoded)) > MAX_VALUES:
+        raise InputError(None, f"the body has {count} JSON values, and the limit is {MAX_VALUES}", "too_many_values")
+
+
+@functools.cache
+def _undecoded_fields(kind: type[Body]) -> type[msgspec.Struct]:
+    names = [field.name for field in msgspec.structs.fields(kind) if field.type is msgspec.Raw]
+    return msgspec.defstruct(kind.__name__, [(name, msgspec.Raw, _NULL) for name in names])
 
 
 @functools.cache

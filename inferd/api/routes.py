@@ -1,12 +1,9 @@
 """What each route does, once the model is loaded."""
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from inferd.api.core.generation import Generator
 from inferd.api.core.jobs import Job
@@ -19,27 +16,22 @@ from inferd.api.dialects.chat.request import ChatBody, read_chat
 from inferd.api.dialects.completions.reply import CompletionReply
 from inferd.api.dialects.completions.request import CompletionBody, decode_prompts, prepare_completion
 from inferd.api.dialects.tokens import DetokenizeBody, TokenizeBody, detokenized, tokenized
+from inferd.api.encoding import encode_in_steps, encoded_response
 from inferd.api.errors import ApiError
-from inferd.api.metrics import Metrics
+from inferd.api.gate.exchange import Exchange
 from inferd.api.model import TextModel
+from inferd.api.monitoring.metrics import Metrics
+from inferd.api.settings import ServerSettings
 from inferd.api.wire import Json, json_response
 from inferd.engine.client import EngineClient
-from inferd.text.errors import InputError
-
-MAX_BODY_BYTES = 16 << 20
-
-T = TypeVar("T")
 
 
 class Routes:
-    def __init__(
-        self, engine: EngineClient, model: TextModel, metrics: Metrics, names: Sequence[str], max_queued: int
-    ) -> None:
+    def __init__(self, engine: EngineClient, model: TextModel, metrics: Metrics, settings: ServerSettings) -> None:
         self._engine = engine
         self._model = model
-        self._metrics = metrics
-        self._names = names
-        self._generator = Generator(engine, model.tokenizer, metrics, max_queued)
+        self._names = settings.model_names
+        self.generator = Generator(engine, model.tokenizer, metrics, settings)
         self._created = int(time.time())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
@@ -49,12 +41,20 @@ class Routes:
         return await self._generate(request, ChatBody, begin)
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        def begin(body: CompletionBody) -> Reply:
-            prompts = decode_prompts(body.prompt, self._engine.info.vocab_size)
-            job = prepare_completion(body, prompts, self._model, self._engine.info)
-            return CompletionReply(body, prompts, job, self._model.tokenizer)
+        return await self._generate(request, CompletionBody, self._begin_completion)
 
-        return await self._generate(request, CompletionBody, begin)
+    async def render_chat(self, request: web.Request) -> web.Response:
+        def work(data: bytes) -> Json:
+            return {"token_ids": chat_tokens(read_chat(self._read(data, ChatBody)), self._model)}
+
+        return await _answer(work)
+
+    async def render_completions(self, request: web.Request) -> web.Response:
+        def work(data: bytes) -> list[Json]:
+            job = self._begin_completion(self._read(data, CompletionBody)).job
+            return [{"token_ids": each.prompt.tolist()} for each in job.requests[:: job.copies]]
+
+        return await _answer(work)
 
     async def tokenize(self, request: web.Request) -> web.Response:
         def work(data: bytes) -> Json:
@@ -66,13 +66,13 @@ class Routes:
                 ids = self._model.encode_for_counting(body.prompt, "prompt", special, body.cache_salt or "")
             return tokenized(body, ids, self._model, self._engine.info)
 
-        return json_response(await _work_on_body(request, work))
+        return await _answer(work)
 
     async def detokenize(self, request: web.Request) -> web.Response:
         def work(data: bytes) -> Json:
             return detokenized(self._read(data, DetokenizeBody), self._model, self._engine.info)
 
-        return json_response(await _work_on_body(request, work))
+        return await _answer(work)
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._names]})
@@ -80,13 +80,6 @@ class Routes:
     async def model(self, request: web.Request) -> web.Response:
         self._check_name(request.match_info["name"])
         return json_response(self._card(request.match_info["name"]))
-
-    async def health(self, request: web.Request) -> web.Response:
-        return web.Response()
-
-    async def metrics(self, request: web.Request) -> web.Response:
-        text = self._metrics.render(await self._engine.stats())
-        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def reset_prefix_cache(self, request: web.Request) -> web.Response:
         await self._engine.reset_prefix_cache()
@@ -96,16 +89,22 @@ class Routes:
         self, request: web.Request, kind: type[Body], begin: Callable[[Body], Reply]
     ) -> web.StreamResponse:
         """The path of every request that generates."""
-        arrival_s = time.perf_counter()
-        self._generator.check_room(1)
-        reply = await _work_on_body(request, lambda data: begin(self._read(data, kind)))
-        return await send(request, reply, self._generator.run(reply.job, reply.usage, arrival_s))
+        exchange = Exchange.current()
+        self.generator.check_room(1)
+        reply = await exchange.prepare(lambda data: begin(self._read(data, kind)))
+        return await send(request, reply, self.generator.run(reply.job, reply.usage, exchange))
+
+    def _begin_completion(self, body: CompletionBody) -> Reply:
+        prompts = decode_prompts(body.prompt, self._engine.info)
+        job = prepare_completion(body, prompts, self._model, self._engine.info)
+        return CompletionReply(body, prompts, job, self._model.tokenizer)
 
     def _prepare(self, chat: ChatRequest) -> Job:
         return prepare_chat(chat, self._model, self._engine.info)
 
     def _read(self, data: bytes, kind: type[Body]) -> Body:
         body = decode_body(data, kind)
+        body.cache_salt = Exchange.current().salt(body.cache_salt)
         body.model = body.model or self._names[0]
         self._check_name(body.model)
         return body
@@ -120,14 +119,6 @@ class Routes:
         return card | {"max_model_len": self._engine.info.max_model_len}
 
 
-async def _work_on_body(request: web.Request, work: Callable[[bytes], T]) -> T:
-    """Tokenising and compiling schemas can take long, so a thread does it while the loop keeps streaming."""
-    try:
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, 0)
-        data = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", "body_too_large") from None
-    except web.RequestPayloadError:
-        raise InputError(None, "the body's transfer or content encoding is broken") from None
-    return await asyncio.to_thread(work, data)
+async def _answer(work: Callable[[bytes], object]) -> web.Response:
+    """For a route that needs no engine. A worker makes the reply from the body, and encodes it too."""
+    return encoded_response(await Exchange.current().prepare(lambda data: encode_in_steps(work(data))))

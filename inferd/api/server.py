@@ -1,84 +1,94 @@
 """The server's life: bind, load, serve, drain."""
 
 import asyncio
+import contextlib
 import gc
 import logging
-import os
 import signal
 import socket
+import sys
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
 from aiohttp import http, web
 
 from inferd.api.app import App
+from inferd.api.gate.connections import most_connections
+from inferd.api.gate.listener import Certificates, listen
 from inferd.api.model import TextModel
-from inferd.api.routes import Routes
 from inferd.api.settings import ServerSettings
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient, EngineDeadError
+from inferd.engine.lifeline import set_log_level
 from inferd.errors import StartupError
 from inferd.text.tokenizer import Tokenizer
 from kvd.notify import notify, watchdog_interval_s
 
 log = logging.getLogger(__name__)
 
-DRAIN_TIMEOUT_S = 60.0
-_BACKLOG = 2048
+SPARE_CONNECTIONS = 4096
+"""Beyond one for each sequence that may run or wait."""
 _ENGINE_VERDICT_S = 15.0
 _LAST_WRITES_S = 2.0
+_WORKERS_TURN_S = 2e-4
 
 
 async def serve(config: EngineConfig, settings: ServerSettings) -> None:
     """Returns after a signal. Raises `StartupError`, or `EngineDeadError` if the engine fails later."""
     started_s = time.monotonic()
-    listener = _listen(settings.host, settings.port)
+    set_log_level(settings.log_level)
+    listener = listen(settings.host, settings.port)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    app = App(settings.api_keys)
-    logging.getLogger("aiohttp.server").addFilter(_is_not_the_clients_fault)
-    runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_S)
-    await runner.setup()
-    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-    try:
+    sys.setswitchinterval(_WORKERS_TURN_S)  # After each system call the loop waits so long for a busy worker.
+    app = App(settings, most_connections(settings.places(config.max_num_seqs) + SPARE_CONNECTIONS))
+    async with answering(app, listener):
         loading = asyncio.create_task(_load(config, settings))
         await _first_of(loading, signals.get())
         if loading.cancelled():
             return
         engine, model = loading.result()
         try:
-            app.open(Routes(engine, model, app.metrics, settings.model_names, settings.max_queued))
+            app.open(engine, model)
             gc.freeze()  # Otherwise each full collection walks all that was loaded, and every stream stalls.
             host, port = listener.getsockname()[:2]
-            url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            url = f"{'https' if settings.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
             log.info("serving %r at %s, ready in %.1f s", settings.model_names[0], url, time.monotonic() - started_s)
             notify("READY=1")
-            await _first_of(signals.get(), _feed_watchdog(engine))
+            await _first_of(signals.get(), _watch(engine))
             notify("STOPPING=1")
             app.close()
             if not app.idle.is_set() and not engine.failure.done():
                 log.info(
-                    "finishing the requests in flight, for up to %.0f s; signal again to end them", DRAIN_TIMEOUT_S
+                    "finishing the requests in flight, for up to %.0f s; signal again to end them", settings.drain_s
                 )
-                await _first_of(app.idle.wait(), signals.get(), asyncio.sleep(DRAIN_TIMEOUT_S), _feed_watchdog(engine))
+                await _first_of(app.idle.wait(), signals.get(), asyncio.sleep(settings.drain_s), _watch(engine))
             if engine.failure.done():
                 raise EngineDeadError(engine.failure.result())
         finally:
             await engine.close()
-    finally:
-        await runner.cleanup()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, ValueError, TypeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else error
-        raise StartupError(f"cannot listen on {host!r}, port {port}: {cause}") from error
+@contextlib.asynccontextmanager
+async def answering(app: App, listener: socket.socket) -> AsyncIterator[None]:
+    """Serves the application on this socket, and closes both in the end."""
+    with listener:
+        tls = Certificates(app.settings.tls).context if app.settings.tls else None
+        logging.getLogger("aiohttp.server").addFilter(_is_not_the_clients_fault)
+        runner = web.AppRunner(app.web, handler_cancellation=True, access_log=None, shutdown_timeout=_LAST_WRITES_S)
+        await runner.setup()
+        assert runner.server is not None
+        accepting = asyncio.create_task(app.commons.connections.accept(listener, runner.server, tls))
+        try:
+            yield
+        finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            await runner.cleanup()
+            app.commons.workers.close()
 
 
 async def _load(config: EngineConfig, settings: ServerSettings) -> tuple[EngineClient, TextModel]:
@@ -115,13 +125,16 @@ async def _first_of(*awaitables: Any) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _feed_watchdog(engine: EngineClient) -> None:
-    """Only while the engine answers, so that systemd restarts a hung one. Ends when the engine does."""
-    while (interval_s := watchdog_interval_s()) is not None:
-        await engine.stats()
-        notify("WATCHDOG=1")
-        await asyncio.wait([engine.failure], timeout=interval_s)
-    await asyncio.shield(engine.failure)
+async def _watch(engine: EngineClient) -> None:
+    """Feeds systemd's watchdog only while the engine makes progress. Ends when the engine does."""
+    interval_s, was_stalled = watchdog_interval_s(), False
+    while not engine.failure.done():
+        if engine.is_stalled != was_stalled:
+            was_stalled = not was_stalled
+            log.warning("the engine makes no progress; answering 503" if was_stalled else "the engine goes on")
+        if interval_s is not None and not was_stalled:
+            notify("WATCHDOG=1")
+        await asyncio.wait([engine.failure], timeout=min(interval_s or 1.0, 1.0))
 
 
 def _is_not_the_clients_fault(record: logging.LogRecord) -> bool:

@@ -6,14 +6,50 @@ DEFAULT_MAX_QUEUED = 1024
 
 
 @dataclass(frozen=True)
+class Tls:
+    certfile: str
+    keyfile: str | None = None
+    """None if the key is in `certfile`."""
+    ca_certs: str | None = None
+    cert_reqs: int = 0
+    """Whether clients show a certificate: 0 is no, 1 is optional and 2 is required."""
+    ciphers: str | None = None
+    refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Cors:
+    """`*` allows every value."""
+
+    origins: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ("*",)
+    headers: tuple[str, ...] = ("*",)
+    credentials: bool = False
+
+
+@dataclass(frozen=True)
 class ServerSettings:
     model_names: tuple[str, ...]
     host: str = "127.0.0.1"
     port: int = 8000
+    tls: Tls | None = None
+    cors: Cors = field(default_factory=Cors)
+
     api_keys: tuple[str, ...] = field(default=(), repr=False)
-    max_queued: int = DEFAULT_MAX_QUEUED
-    """Sequences that may wait beyond the engine's `max_num_seqs`."""
+    share_cache_between_keys: bool = False
+    metrics_keys: tuple[str, ...] = field(default=(), repr=False)
+    public_metrics: bool = False
+    max_queued: int | None = None
+    """Sequences that may run or wait. None allows `DEFAULT_MAX_QUEUED` beyond the engine's `max_num_seqs`."""
+    drain_s: float = 60.0
+    log_level: str = "info"
+    log_requests: bool = True
+    unlogged_paths: tuple[str, ...] = ()
+
     chat_template: str | None = None
     """The text of a template to use in place of the model's."""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+
+    def places(self, max_num_seqs: int) -> int:
+        return max_num_seqs + DEFAULT_MAX_QUEUED if self.max_queued is None else self.max_queued

@@ -11,7 +11,7 @@ from typing import Self
 
 from inferd.errors import StartupError
 
-_READY = re.compile(r"inferd: serving .* at (http://\S+), ready in")
+_READY = re.compile(r"inferd: serving .* at (https?://\S+), ready in")
 _EXIT_TIMEOUT_S = 90.0
 
 

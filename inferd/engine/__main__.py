@@ -1,17 +1,16 @@
-"""`CONFIG SOCKET` runs rank 0 for the server at that socket, and `CONFIG` alone runs another rank."""
+"""`CONFIG FOLDER` runs rank 0 for the server whose socket lies there, and `CONFIG` alone runs another rank."""
 
 import contextlib
 import gc
 import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 import zmq
 
 from inferd.config import EngineConfig
-from inferd.engine.lifeline import end_with_parent
+from inferd.engine.lifeline import end_with_parent, link_address
 
 
 @contextlib.contextmanager
@@ -23,24 +22,24 @@ def _importing() -> Iterator[None]:
     gc.enable()
 
 
-def main(config_json: str, socket_path: str | None = None) -> None:
+def main(config_json: str, folder: str | None = None) -> None:
     config = msgspec.json.decode(config_json, type=EngineConfig)
     # torch takes seconds to import, and the parent may die meanwhile, so the imports come after the tie.
-    if socket_path is None:
+    if folder is None:
         end_with_parent(lambda: None)
         with _importing():
             from inferd.engine.ranks import follow_under_torchrun
 
         follow_under_torchrun(config)
-    folder = Path(socket_path).parent
     end_with_parent(lambda: shutil.rmtree(folder, ignore_errors=True))
     link = zmq.Context().socket(zmq.PAIR)
     link.hwm = 0
-    link.connect(f"ipc://{socket_path}")
-    with _importing():
-        from inferd.engine.process import serve
+    with link_address(folder) as address:
+        link.connect(address)
+        with _importing():
+            from inferd.engine.process import serve
 
-    serve(config, link)
+        serve(config, link)
 
 
 main(*sys.argv[1:])

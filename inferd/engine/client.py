@@ -8,7 +8,8 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncGenerator, Callable
+import time
+from collections.abc import AsyncGenerator
 from typing import Self
 
 import msgspec
@@ -16,11 +17,11 @@ import zmq
 import zmq.asyncio
 
 from inferd.config import EngineConfig
+from inferd.engine.lifeline import BEAT, link_address
 from inferd.engine.messages import (
     Answer,
     EngineInfo,
     FromEngine,
-    GetStats,
     Output,
     Outputs,
     Request,
@@ -34,6 +35,8 @@ from inferd.engine.messages import (
 from inferd.errors import StartupError
 
 SHUTDOWN_TIMEOUT_S = 20.0
+STALL_S = 25.0
+"""An engine that has made no progress for so long is taken to hang."""
 
 
 class EngineDeadError(Exception):
@@ -44,6 +47,7 @@ class EngineClient:
     """Make one with `start`. Once `failure` is done the engine is gone, and its result says why."""
 
     info: EngineInfo
+    _stats: Stats
 
     def __init__(self, process: asyncio.subprocess.Process, link: zmq.asyncio.Socket, lifeline: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -53,9 +57,12 @@ class EngineClient:
         self._link = link
         self._lifeline = lifeline
         self._streams: dict[int, asyncio.Queue[Output]] = {}
-        self._calls: dict[int, asyncio.Future[Stats]] = {}
+        self._calls: dict[int, asyncio.Future[None]] = {}
+        self._progress_s = time.monotonic()
+        self._last_words = b""
         self._call_ids = itertools.count()
         self._tasks = [loop.create_task(self._receive()), loop.create_task(self._watch())]
+        loop.add_reader(lifeline.fileno(), self._read_lifeline)
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -64,20 +71,14 @@ class EngineClient:
         folder = tempfile.mkdtemp(prefix="inferd-")
         link = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         link.hwm = link.linger = 0  # The server's admission limit bounds these queues.
-        link.bind(f"ipc://{folder}/engine")
-        # The engine ends when its stdin closes, and writes there why it ends if it fails.
+        with link_address(folder) as address:
+            link.bind(address)
+        # The engine ends when its stdin closes. It writes there that it makes progress, and why it ends if it fails.
         lifeline, far_end = socket.socketpair()
         lifeline.setblocking(False)
         with far_end:
             process = await asyncio.create_subprocess_exec(
-                *(
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "inferd.engine",
-                    msgspec.json.encode(config).decode(),
-                    f"{folder}/engine",
-                ),
+                *(sys.executable, "-P", "-m", "inferd.engine", msgspec.json.encode(config).decode(), folder),
                 stdin=far_end.fileno(),
                 start_new_session=True,  # A terminal's Ctrl-C is for the server, which then drains.
             )
@@ -120,12 +121,32 @@ class EngineClient:
         if self._streams.pop(request_id, None) is not None:
             self._send(Stop(request_id, kept_tokens))
 
-    async def stats(self) -> Stats:
-        return await self._call(GetStats)
+    @property
+    def stats(self) -> Stats:
+        """As last reported. Requests that an engine in a long step has not yet seen count as waiting."""
+        waiting = max(self._stats.waiting, len(self._streams) - self._stats.running)
+        return msgspec.structs.replace(self._stats, waiting=waiting)
+
+    @property
+    def silent_s(self) -> float:
+        """The time since the engine last made progress. An idle engine does so each second."""
+        return time.monotonic() - self._progress_s
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.silent_s > STALL_S
 
     async def reset_prefix_cache(self) -> None:
         """Returns when the stores under way are in kvd and the engine's own cache is empty."""
-        await self._call(ResetPrefixCache)
+        if self.failure.done():
+            raise EngineDeadError(self.failure.result())
+        call = next(self._call_ids)
+        answer = self._calls[call] = asyncio.get_running_loop().create_future()
+        self._send(ResetPrefixCache(call))
+        try:
+            await answer
+        finally:
+            del self._calls[call]
 
     async def close(self) -> None:
         if self._ready.done() and not self.failure.done():
@@ -141,18 +162,8 @@ class EngineClient:
         for task in self._tasks:
             task.cancel()
         self._link.close()
+        asyncio.get_running_loop().remove_reader(self._lifeline.fileno())
         self._lifeline.close()
-
-    async def _call(self, kind: Callable[[int], ToEngine]) -> Stats:
-        if self.failure.done():
-            raise EngineDeadError(self.failure.result())
-        call = next(self._call_ids)
-        answer = self._calls[call] = asyncio.get_running_loop().create_future()
-        self._send(kind(call))
-        try:
-            return await answer
-        finally:
-            del self._calls[call]
 
     def _send(self, message: ToEngine) -> None:
         if not self.failure.done():
@@ -166,19 +177,27 @@ class EngineClient:
                     for output in outputs:
                         if (queue := self._streams.get(output.id)) is not None:
                             queue.put_nowait(output)
-                case Answer(call, stats):
+                case Stats() as stats:
+                    self._stats = stats
+                case Answer(call):
                     if (answer := self._calls.get(call)) and not answer.done():
-                        answer.set_result(stats)
+                        answer.set_result(None)
                 case EngineInfo() as info:
+                    self._progress_s = time.monotonic()
                     self._ready.set_result(info)
+
+    def _read_lifeline(self) -> None:
+        with contextlib.suppress(OSError):
+            while data := self._lifeline.recv(1 << 16):
+                self._progress_s = time.monotonic()
+                self._last_words += data.replace(BEAT, b"")
+            asyncio.get_running_loop().remove_reader(self._lifeline.fileno())
 
     async def _watch(self) -> None:
         status = await self._process.wait()
-        last_words = b""
-        with contextlib.suppress(OSError):
-            last_words = self._lifeline.recv(1 << 16)
+        self._read_lifeline()
         cause = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
-        self._fail(last_words.decode(errors="replace") or f"the engine's process {cause}")
+        self._fail(self._last_words.decode(errors="replace") or f"the engine's process {cause}")
 
     def _fail(self, message: str) -> None:
         if self.failure.done():

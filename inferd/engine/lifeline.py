@@ -8,20 +8,39 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+BEAT = b"\0"
+"""What the engine writes to say that it makes progress."""
 _last_words = threading.Lock()
 _BLAME_S = 1.0
+_LEVEL_VARIABLE = "_INFERD_LOG_LEVEL"
+
+
+def set_log_level(level: str) -> None:
+    """For this process and the engine processes that it starts."""
+    os.environ[_LEVEL_VARIABLE] = level
+    for name in ("inferd", "kvd"):
+        logging.getLogger(name).setLevel(level.upper())
 
 
 def set_up_process(quiet: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(name)s: %(message)s", datefmt="%H:%M:%S")
-    for name in ("inferd", "kvd"):
-        logging.getLogger(name).setLevel(logging.WARNING if quiet else logging.INFO)
+    set_log_level("warning" if quiet else os.environ.get(_LEVEL_VARIABLE, "info"))
     sys.setswitchinterval(
         5e-4
     )  # kvd's client has a thread, and neither it nor the engine should wait long for the GIL.
+
+
+@contextlib.contextmanager
+def link_address(folder: str) -> Iterator[str]:
+    """The ZeroMQ address of the engine's link. A socket's path has 107 bytes at most, and `folder` may be longer."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"ipc:///proc/self/fd/{descriptor}/engine"
+    finally:
+        os.close(descriptor)
 
 
 def end_with_parent(clean_up: Callable[[], None]) -> None:

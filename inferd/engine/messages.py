@@ -68,10 +68,6 @@ class ResetPrefixCache(msgspec.Struct, tag=True):
     call: int
 
 
-class GetStats(msgspec.Struct, tag=True):
-    call: int
-
-
 class Shutdown(msgspec.Struct, tag=True):
     """Finishes the stores under way, then exits."""
 
@@ -107,13 +103,17 @@ class Output(msgspec.Struct, omit_defaults=True):
     """In the first output: the prompt tokens that were not computed, by tier (gpu, ram, disk, remote)."""
     hit_end: HitEnd | None = None
     """In the first output."""
+    prefill_s: float = 0.0
+    """In the first output: the time since the sequence's first step was scheduled."""
 
 
 class Outputs(msgspec.Struct, tag=True):
     outputs: list[Output]
 
 
-class Stats(msgspec.Struct, kw_only=True):
+class Stats(msgspec.Struct, tag=True, kw_only=True):
+    """The engine sends these unasked, so that a scrape never waits for it."""
+
     running: int
     waiting: int
     transfers: int
@@ -123,6 +123,8 @@ class Stats(msgspec.Struct, kw_only=True):
     """Pages or state slots, by cache group."""
     units_in_use: dict[str, int]
     """Those that a request or a transfer holds. All 0 when idle."""
+    cache_blocks: int
+    """The blocks of prompts and replies that the cache has room for."""
     cached_tokens: dict[str, int]
     """By tier, since the start, like all that follow."""
     lookup_stops: dict[str, int]
@@ -131,11 +133,12 @@ class Stats(msgspec.Struct, kw_only=True):
     failed_loads: int
     drafted_tokens: int
     accepted_tokens: int
+    steps: int
+    step_tokens: int
 
 
 class Answer(msgspec.Struct, tag=True):
     call: int
-    stats: Stats
 
 
 class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
@@ -147,8 +150,8 @@ class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
     device: str
 
 
-ToEngine = Request | Stop | ResetPrefixCache | GetStats | Shutdown
-FromEngine = Outputs | Answer | EngineInfo
+ToEngine = Request | Stop | ResetPrefixCache | Shutdown
+FromEngine = Outputs | Stats | Answer | EngineInfo
 
 encode_to_engine = msgspec.msgpack.Encoder(enc_hook=array.tobytes).encode
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=lambda _, data: packed(data)).decode

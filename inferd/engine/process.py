@@ -14,7 +14,6 @@ from inferd.engine.execution.warm_up import report_late_compiles
 from inferd.engine.lifeline import fail, set_up_process
 from inferd.engine.messages import (
     Answer,
-    GetStats,
     Outputs,
     Request,
     ResetPrefixCache,
@@ -22,7 +21,13 @@ from inferd.engine.messages import (
     Stop,
     decode_to_engine,
 )
+from inferd.engine.pulse import BEAT_S, Pulse
 from inferd.errors import StartupError
+
+_INTAKE_S = 0.01
+"""So long may new requests hold up the next step."""
+_STATS_S = 0.02
+_IDLE_WAIT_MS = int(BEAT_S * 1000) // 4
 
 
 def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
@@ -32,6 +37,7 @@ def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
         if engine.info.device == "cuda":
             report_late_compiles()
         gc.freeze()  # A full collection over the libraries' objects would stall a step for tens of milliseconds.
+        link.send(msgspec.msgpack.encode(engine.stats()))
         link.send(msgspec.msgpack.encode(engine.info))
         _run(engine, link)
         engine.close()
@@ -44,20 +50,31 @@ def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
 
 def _run(engine: Engine, link: zmq.Socket) -> None:
     encoder = msgspec.msgpack.Encoder()
+    pulse, stats_due_s = Pulse(engine), 0.0
     while True:
-        while link.poll(None if engine.is_idle else 0):
+        intake_ends_s = None
+        while link.poll(_IDLE_WAIT_MS if engine.is_idle and intake_ends_s is None else 0):
+            intake_ends_s = intake_ends_s or time.monotonic() + _INTAKE_S
             match message := decode_to_engine(link.recv()):
                 case Request():
                     engine.add(message)
                 case Stop(request_id, kept_tokens):
                     engine.stop(request_id, kept_tokens)
-                case ResetPrefixCache(call) | GetStats(call):
-                    if isinstance(message, ResetPrefixCache):
-                        engine.reset_prefix_cache()
-                    link.send(encoder.encode(Answer(call, engine.stats())))
+                case ResetPrefixCache(call):
+                    engine.reset_prefix_cache()
+                    link.send(encoder.encode(Answer(call)))
                 case Shutdown():
                     return
-        if outputs := engine.collect():
+            if time.monotonic() > intake_ends_s:
+                break
+        outputs = engine.collect()
+        # Whoever has seen a reply's end finds the reply in the metrics.
+        if engine.is_idle or time.monotonic() > stats_due_s or any(output.finish for output in outputs):
+            stats_due_s = time.monotonic() + _STATS_S
+            link.send(encoder.encode(engine.stats()))
+        if outputs:
             link.send(encoder.encode(Outputs(outputs)))
-        if not engine.launch():
+        launched = engine.launch()
+        pulse.note_round(launched or bool(outputs))
+        if not launched:
             time.sleep(POLL_S)

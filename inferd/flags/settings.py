@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from inferd.api.settings import ServerSettings
+from inferd.api.settings import Cors, ServerSettings, Tls
 from inferd.config import EngineConfig
 
 Flags = Mapping[str, Any]
@@ -24,7 +24,26 @@ def engine_config(flags: Flags) -> EngineConfig:
 
 def server_settings(flags: Flags, config: EngineConfig) -> ServerSettings:
     fields = [field.name for field in dataclasses.fields(ServerSettings)]
-    return ServerSettings(model_names=flags["served_model_name"] or (config.model,), **_same_names(flags, fields))
+    cors = {name: flags[f"allowed_{name}"] for name in ("origins", "methods", "headers")}
+    is_quiet = flags["no_enable_log_requests"] or flags["disable_uvicorn_access_log"]
+    special = {
+        "model_names": flags["served_model_name"] or (config.model,),
+        "tls": _tls(flags),
+        "cors": Cors(**_same_names(cors, cors), credentials=flags["allow_credentials"]),
+        "log_requests": not is_quiet and flags["uvicorn_log_level"] in (None, "debug", "info"),
+    }
+    return ServerSettings(**_same_names(flags, fields) | special)
+
+
+def _tls(flags: Flags) -> Tls | None:
+    names = ("certfile", "keyfile", "ca_certs", "cert_reqs", "ciphers")
+    if not (given := {name: flags[f"ssl_{name}"] for name in names if flags[f"ssl_{name}"]}):
+        return None
+    if "certfile" not in given:
+        raise click.UsageError(f"--ssl-{next(iter(given)).replace('_', '-')} needs --ssl-certfile.")
+    if "cert_reqs" in given and "ca_certs" not in given:
+        raise click.UsageError("--ssl-cert-reqs needs --ssl-ca-certs, or no client's certificate could be trusted.")
+    return Tls(**given, refresh=flags["enable_ssl_refresh"])
 
 
 def _same_names(flags: Flags, fields: Iterable[str]) -> dict[str, Any]:

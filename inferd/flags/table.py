@@ -12,6 +12,8 @@ from inferd.flags.rows import Row, noted, refused, works
 from inferd.flags.values import COUNT, SIZE, TOKENS, Named, Parsed
 
 _FROM_TEMPLATE = "Drop the flag, and the chat template decides"
+_STRINGS = Parsed("json", values.json_strings)
+_LEVELS = Named("debug", "info", "warning", "error", "critical", aliases={"trace": "debug"})
 
 TABLE: list[Row] = [
     works("--model", metavar="MODEL", help="The same as the argument."),
@@ -25,16 +27,47 @@ TABLE: list[Row] = [
         type=Parsed("key", values.api_key),
         multiple=True,
         envvar=["INFERD_API_KEY", "VLLM_API_KEY"],
-        help="Guards every route but /health.",
+        help="Guards every route but /health and /ping. Each of several keys has a cache of its own.",
     ),
+    works("--share-cache-between-keys", is_flag=True, help="Lets all API keys hit each other's prompts."),
+    works(
+        "--metrics-key",
+        "metrics_keys",
+        type=Parsed("key", values.api_key),
+        multiple=True,
+        envvar="INFERD_METRICS_KEY",
+        help="Opens /metrics, /load and /version, and nothing else.",
+    ),
+    works("--public-metrics", is_flag=True, help="Those three routes need no key."),
     works("--served-model-name", multiple=True, metavar="NAME", help="The model's names in the API.  [default: MODEL]"),
     works(
         "--max-num-queued-reqs",
         "max_queued",
-        type=click.IntRange(0),
-        default=DEFAULT_MAX_QUEUED,
-        show_default=True,
-        help="Beyond these, 429.",
+        type=COUNT,
+        metavar="N",
+        help=f"Sequences that may run or wait.  [default: --max-num-seqs + {DEFAULT_MAX_QUEUED}]",
+    ),
+    works("--shutdown-timeout", "drain_s", type=click.IntRange(0, 1 << 20), help="Seconds to drain.  [default: 60]"),
+    works("--ssl-certfile", metavar="FILE", help="Serves HTTPS with this certificate chain."),
+    works("--ssl-keyfile", metavar="FILE", help="Its private key.  [default: in the same file]"),
+    works("--ssl-ca-certs", metavar="FILE", help="The authorities of clients' certificates."),
+    works("--ssl-cert-reqs", type=click.IntRange(0, 2), help="A client's certificate is 1: optional, 2: required."),
+    works("--ssl-ciphers", metavar="LIST", help="For TLS 1.2, in OpenSSL's form."),
+    works("--enable-ssl-refresh", is_flag=True, help="Reads the files again when they change."),
+    works("--allowed-origins", type=_STRINGS, help='For browsers, such as ["https://chat.example"].  [default: none]'),
+    works("--allowed-methods", type=_STRINGS, help='[default: ["*"]]'),
+    works("--allowed-headers", type=_STRINGS, help='[default: ["*"]]'),
+    works("--allow-credentials", is_flag=True, help="Browsers may send cookies and certificates."),
+    # The log.
+    works("--log-level", type=_LEVELS, help="[default: info]"),
+    works("--no-enable-log-requests", is_flag=True, help="No line for each request."),
+    works("--disable-uvicorn-access-log", is_flag=True, help="The same."),
+    works("--uvicorn-log-level", type=_LEVELS, help="Above info, the same."),
+    works(
+        "--disable-access-log-for-endpoints",
+        "unlogged_paths",
+        type=Parsed("paths", lambda text: tuple(text.replace(",", " ").split())),
+        help="The same for these paths, between commas.",
     ),
     # Text.
     works("--tokenizer", metavar="NAME", help="A hub name or a folder.  [default: MODEL]"),
@@ -97,7 +130,7 @@ TABLE: list[Row] = [
     *noted(
         "always on in inferd",
         """--enable-auto-tool-choice --enable-prompt-tokens-details --enable-chunked-prefill --async-scheduling
-        --enable-reasoning""",
+        --enable-reasoning --enable-request-id-headers --enable-server-load-tracking""",
     ),
     *noted(
         "inferd never runs a checkpoint's code, and has one implementation of each model",
@@ -192,16 +225,13 @@ TABLE: list[Row] = [
     *refused(
         "inferd does not have this. Drop the flag",
         """--override-generation-config= --generation-config=auto --default-chat-template-kwargs= --seed=
-        --hf-overrides= --revision=main --tokenizer-revision=main --download-dir= --hf-token= --shutdown-timeout=0
-        --ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --ssl-cert-reqs=0 --ssl-ciphers= --enable-ssl-refresh
-        --allowed-origins= --allowed-methods= --allowed-headers= --allow-credentials --kv-events-config=
-        --enable-request-id-headers --enable-server-load-tracking --enable-log-requests --enable-log-outputs
+        --hf-overrides= --revision=main --tokenizer-revision=main --download-dir= --hf-token=
+        --kv-events-config=
         --no-enable-prefix-caching""",
     ),
     *noted(
-        "inferd's log is fixed",
-        """--disable-log-stats --uvicorn-log-level= --disable-uvicorn-access-log --disable-access-log-for-endpoints=
-        --max-log-len= --enable-log-deltas --log-level= --logging-config=""",
+        "inferd's log has one format, no periodic statistics, and never a prompt or a reply",
+        "--disable-log-stats --max-log-len= --enable-log-outputs --enable-log-deltas --logging-config=",
     ),
     *refused(
         "inferd has no data parallelism. Start a server for each replica, on one kvd and behind a router",

@@ -94,6 +94,13 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def json_strings(text: str) -> tuple[str, ...]:
+    try:
+        return msgspec.json.decode(text, type=tuple[str, ...])
+    except msgspec.DecodeError:
+        raise ValueError("""this must be a JSON list of strings, such as '["*"]'""") from None
+
+
 def template(text: str) -> str:
     is_inline = not os.path.exists(text) and ("{{" in text or "{%" in text)
     return text if is_inline else Path(text).read_text(encoding="utf-8-sig")

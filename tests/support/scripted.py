@@ -1,14 +1,17 @@
 """The HTTP application inside the test's process, in front of an engine that says what it is told to."""
 
 import asyncio
+import contextlib
 import json
 import threading
 
-from aiohttp import web
+import uvloop
 
 from inferd.api.app import App
+from inferd.api.gate.listener import listen
 from inferd.api.model import TextModel
-from inferd.api.routes import Routes
+from inferd.api.server import answering
+from inferd.api.settings import ServerSettings
 from inferd.engine.messages import EngineInfo, Logprobs, Output, Stats
 from inferd.text.tokenizer import Tokenizer
 from tests.support.server import HttpClient
@@ -19,7 +22,7 @@ class Loop:
     """An event loop in a thread of its own."""
 
     def __init__(self):
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
@@ -34,6 +37,7 @@ class Loop:
 
 class ScriptedEngine:
     info = EngineInfo(max_model_len=4096, max_num_seqs=4, vocab_size=VOCAB_SIZE, device="cpu")
+    is_stalled, silent_s = False, 0.0
 
     def __init__(self):
         self.script = []
@@ -68,9 +72,10 @@ class ScriptedEngine:
             self.kept[request_id] = kept_tokens
             self.running.discard(request_id)
 
-    async def stats(self):
-        counts = dict.fromkeys(["waiting", "transfers", "preemptions", "failed_loads"], 0)
-        groups = {"units_total": {"attention": 9}, "units_in_use": {"attention": 0}}
+    @property
+    def stats(self):
+        counts = dict.fromkeys(["waiting", "transfers", "preemptions", "failed_loads", "steps", "step_tokens"], 0)
+        groups = {"units_total": {"attention": 9}, "units_in_use": {"attention": 0}, "cache_blocks": 9}
         cache = {"cached_tokens": {"ram": 64}, "lookup_stops": {"no_snapshot": 2}, "kvd_attached": True}
         return Stats(running=len(self.running), drafted_tokens=6, accepted_tokens=5, **counts, **groups, **cache)
 
@@ -95,9 +100,9 @@ def _scores(token, count):
 
 
 class InProcessServer(HttpClient):
-    def __init__(self, loop, engine, model, api_keys=(), max_queued=4):
+    def __init__(self, loop, engine, model, api_keys=(), max_connections=256, **settings):
         self.engine, self.model, self._loop = engine, model, loop
-        loop.run(self._start(api_keys, max_queued))
+        loop.run(self._start(ServerSettings(("tiny", "org/alias"), api_keys=api_keys, **settings), max_connections))
 
     def say(self, text, run_tokens=1):
         """Makes a scripted engine reply with this text, and then end its turn."""
@@ -108,15 +113,15 @@ class InProcessServer(HttpClient):
         return self
 
     def __exit__(self, *exception):
-        self._loop.run(self._runner.cleanup())
+        self._loop.run(self._running.aclose())
 
-    async def _start(self, api_keys, max_queued):
-        app = App(api_keys)
-        app.open(Routes(self.engine, self.model, app.metrics, ["tiny", "org/alias"], max_queued))
-        self._runner = web.AppRunner(app.web, handler_cancellation=True, shutdown_timeout=1)
-        await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+    async def _start(self, settings, max_connections):
+        self.app, listener = App(settings, max_connections), listen(settings.host, 0)
+        self.app.open(self.engine, self.model)
+        self._running = contextlib.AsyncExitStack()
+        await self._running.enter_async_context(answering(self.app, listener))
+        self.port = listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
 
 
 def text_model(folder, family, template, generation=None, **parsers):

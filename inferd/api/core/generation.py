@@ -7,16 +7,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from inferd.api.core.backlog import Backlog
 from inferd.api.core.jobs import Job
 from inferd.api.core.reading import Piece, Reader
 from inferd.api.errors import ApiError
-from inferd.api.metrics import Metrics
+from inferd.api.gate.exchange import Exchange
+from inferd.api.monitoring.metrics import Metrics
+from inferd.api.monitoring.timeline import Timeline
+from inferd.api.settings import ServerSettings
 from inferd.api.wire import Json
 from inferd.engine.client import EngineClient
-from inferd.text.errors import InputError
+from inferd.engine.messages import Output
 from inferd.text.tokenizer import Tokenizer
 
 _WORTH_SHARING_TOKENS = 256
+_ENGINE_TOKEN_BYTES = 8
+"""The engine keeps a sequence's prompt twice, at four bytes a token."""
 
 
 @dataclass
@@ -31,92 +37,106 @@ class Usage:
 
 
 class Generator:
-    def __init__(self, engine: EngineClient, tokenizer: Tokenizer | None, metrics: Metrics, max_queued: int) -> None:
+    """A request holds a place for each of its sequences that runs or waits in the engine, and only so long."""
+
+    def __init__(
+        self, engine: EngineClient, tokenizer: Tokenizer | None, metrics: Metrics, settings: ServerSettings
+    ) -> None:
+        self.requests_running = 0
         self._engine = engine
         self._tokenizer = tokenizer
         self._metrics = metrics
-        self._capacity = engine.info.max_num_seqs + max_queued
-        self._admitted = 0
+        self._places = settings.places(rows := engine.info.max_num_seqs)
+        self._places_taken = 0
+        # A limit that was asked for answers as vLLM's does, since routers take that as a sign to go elsewhere.
+        self._status_when_full = 429 if settings.max_queued is None else 503
+        # One request leaves an eighth of the batch and of the places to others, however many sequences it has.
+        self._widest = (most := min(rows, self._places)) - most // 8
 
-    def check_room(self, sequences: int) -> None:
-        if sequences > self._capacity:
-            raise InputError("n", f"the request has {sequences} choices, and the server holds {self._capacity}")
-        if self._admitted + sequences > self._capacity:
-            message = f"the queue is full: {self._admitted} of {self._capacity} sequences are running or waiting"
-            raise ApiError(429, message, "queue_full")
+    def check_room(self, places: int) -> None:
+        if self._places_taken + places > self._places:
+            message = f"the queue is full: {self._places_taken} of {self._places} sequences are running or waiting"
+            raise ApiError(self._status_when_full, message, "queue_full")
 
-    async def run(self, job: Job, usage: Usage, arrival_s: float) -> AsyncGenerator[Piece, None]:
+    async def run(self, job: Job, usage: Usage, exchange: Exchange) -> AsyncGenerator[Piece, None]:
         """Yields the pieces of all choices as they come. Closing it cancels them."""
-        self.check_room(len(job.requests))
-        self._admitted += len(job.requests)
-        try:
-            several = len(job.requests) > 1
-            source = self._merged(job, usage, arrival_s) if several else self._choice(job, 0, usage, arrival_s)
-            async with aclosing(source) as pieces:
-                async for piece in pieces:
-                    yield piece
-        finally:
-            self._admitted -= len(job.requests)
-
-    async def _merged(self, job: Job, usage: Usage, arrival_s: float) -> AsyncGenerator[Piece, None]:
-        queue: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        width = min(len(job.requests), self._widest)
+        self.check_room(width)
+        backlog, timelines = Backlog(exchange), dict[int, Timeline]()
+        indices = iter(range(len(job.requests)))
         prefilled = [asyncio.Event() for _ in job.requests[:: job.copies]]
 
-        async def forward(index: int) -> None:
-            # Further choices wait until the first has computed the prompt, and then find it in the cache.
-            if index % job.copies and len(job.requests[index].prompt) >= _WORTH_SHARING_TOKENS:
-                await prefilled[index // job.copies].wait()
-            try:
-                async with aclosing(self._choice(job, index, usage, arrival_s)) as pieces:
+        async def run_choices() -> None:
+            for index in indices:
+                request, is_copy = job.requests[index], index % job.copies > 0
+                # Further choices wait for the first, and then find its prompt and its grammar ready.
+                if is_copy and (len(request.prompt) >= _WORTH_SHARING_TOKENS or request.grammar):
+                    await prefilled[index // job.copies].wait()
+                timelines[index] = Timeline(len(request.prompt), is_copy, exchange.arrival_s, time.perf_counter())
+                exchange.sequences.append(timelines[index])
+                exchange.held.take(size_bytes := len(request.prompt) * _ENGINE_TOKEN_BYTES + len(request.grammar or ""))
+                async with aclosing(self._choice(job, index, timelines[index])) as pieces:
                     async for piece in pieces:
                         prefilled[index // job.copies].set()
-                        queue.put_nowait(piece)
-            except Exception as error:
-                queue.put_nowait(error)
+                        backlog.put(piece)
+                exchange.held.give_back(size_bytes)
 
-        tasks = [asyncio.create_task(forward(index)) for index in range(len(job.requests))]
+        def ended(task: asyncio.Task[None]) -> None:
+            self._places_taken -= 1
+            if not task.cancelled() and (error := task.exception()):
+                backlog.fail(error)
+                for other in tasks:
+                    other.cancel()
+
+        tasks = [asyncio.create_task(run_choices()) for _ in range(width)]
+        for task in tasks:
+            task.add_done_callback(ended)
+        self._places_taken += width
+        self.requests_running += 1
         try:
-            unfinished = len(tasks)
+            unfinished = len(job.requests)
             while unfinished:
-                if isinstance(piece := await queue.get(), Exception):
-                    raise piece
+                piece = await backlog.get()
+                if piece.first and not (timeline := timelines[piece.index]).is_copy:
+                    usage.prompt_tokens += timeline.prompt_tokens
+                    usage.cached.update(timeline.cached)
+                usage.completion_tokens += len(piece.tokens)
                 unfinished -= piece.finish is not None
                 yield piece
+            self._metrics.request_finished(exchange.sequences)
         finally:
+            self.requests_running -= 1
             for task in tasks:
                 task.cancel()
 
-    async def _choice(self, job: Job, index: int, usage: Usage, arrival_s: float) -> AsyncGenerator[Piece, None]:
-        request, metrics = job.requests[index], self._metrics
+    async def _choice(self, job: Job, index: int, timeline: Timeline) -> AsyncGenerator[Piece, None]:
+        request = job.requests[index]
         reader = Reader(job, request, self._tokenizer)
-        last_s, finish = None, "abort"
         try:
             async with aclosing(self._engine.generate(request)) as outputs:
                 async for output in outputs:
                     if output.finish == "error":
-                        finish = "error"
+                        timeline.finish = "error"
                         raise ApiError(500, f"generation failed: {output.error}", "engine_error")
-                    piece = Piece(index, first=last_s is None, prompt_logprobs=output.prompt_logprobs)
+                    piece = Piece(index, first=timeline.first_s is None, prompt_logprobs=output.prompt_logprobs)
                     reader.read(output, piece)
-                    now_s = time.perf_counter()
-                    if last_s is None:
-                        metrics.first_token.observe(now_s - arrival_s)
-                        if index % job.copies == 0:
-                            usage.prompt_tokens += len(request.prompt)
-                            usage.cached.update(output.cached or {})
-                        metrics.prompt_tokens.inc(len(request.prompt))
-                    else:
-                        for _ in piece.tokens:
-                            metrics.inter_token.observe((now_s - last_s) / len(piece.tokens))
-                    last_s = now_s
-                    usage.completion_tokens += len(piece.tokens)
-                    metrics.generated_tokens.inc(len(piece.tokens))
+                    self._note(timeline, output, len(piece.tokens))
                     if piece.finish:
-                        finish = piece.finish
-                        metrics.duration.observe(now_s - arrival_s)
+                        timeline.finish = piece.finish
                         self._engine.stop(request.id, reader.kept_tokens)
                         break
                     yield piece
         finally:
-            metrics.finished.labels(finish).inc()
+            self._metrics.sequence_ended(timeline)
         yield piece
+
+    def _note(self, timeline: Timeline, output: Output, tokens: int) -> None:
+        before_s, timeline.last_s = timeline.last_s, time.perf_counter()
+        timeline.tokens += tokens
+        if timeline.first_s is None:
+            timeline.first_s, timeline.prefill_s = timeline.last_s, output.prefill_s
+            timeline.cached = output.cached or {}
+            timeline.hit_end = output.hit_end.reason if output.hit_end else None
+            self._metrics.first_tokens(timeline)
+        else:
+            self._metrics.further_tokens(tokens, timeline.last_s - before_s)

@@ -7,6 +7,7 @@ import torch
 
 from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.milestones import MARKED_TOKENS
 from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
@@ -93,7 +94,9 @@ def _attention(space: Workspace, step: Prefill, groups: list[int]) -> dict[str, 
     attention = {}
     for index in groups:
         pages = [space.host_tables[index, c.row, : blocks_for(c.start + len(c.tokens))].tolist() for c in chunks]
-        attention[space.plan.spec.groups[index].name] = space.attention[index].prefill(rows, starts, lengths, pages)
+        layers = space.attention[index].prefill(rows, starts, lengths, pages)
+        is_long = space.device.type == "cuda" and sum(lengths) >= MARKED_TOKENS
+        attention[space.plan.spec.groups[index].name] = space.milestones.after_each_layer(layers) if is_long else layers
     return attention
 
 

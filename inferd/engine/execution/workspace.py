@@ -9,6 +9,7 @@ import torch
 import torch.distributed
 
 from inferd.engine.commands import Chunk, Join, Masks, Step
+from inferd.engine.execution.milestones import Milestones
 from inferd.engine.planning import Plan
 from inferd.models.cache_groups import AttentionGroup
 from inferd.models.family import Model
@@ -40,6 +41,7 @@ class Workspace:
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
         self.tokens = torch.zeros(rows, dtype=torch.int32, device=device)
         self.hidden = torch.zeros(rows, spec.hidden_size, dtype=spec.dtype, device=device)
+        self.milestones = Milestones()
         self.sampler = Sampler(rows, spec.vocab_size, device)
         self.masks = torch.zeros(limits.max_decode_tokens, -(-spec.vocab_size // 32), dtype=torch.int32, device=device)
 

@@ -1,6 +1,6 @@
 """Schedule a step, then commit its result. One step may be scheduled before the last one's result is known."""
 
-import itertools
+import time
 from collections import deque
 
 from inferd.engine.commands import Prefill, StepResult
@@ -25,7 +25,7 @@ class Scheduler:
         self._transfers = transfers
         self._batcher = Batcher(limits, cache, self.publisher, self.admission.running)
         self._sequences: dict[int, Sequence] = {}
-        self._step_numbers = itertools.count(1)
+        self._steps = self._step_tokens = 0
         self._decode_is_due = False
         self._preemptions = self._drafted_tokens = self._accepted_tokens = 0
 
@@ -51,7 +51,8 @@ class Scheduler:
                 break
         self.publisher.flush()
         if batch:
-            batch.step.number = next(self._step_numbers)
+            self._count(batch)
+            batch.step.number = self._steps
             self._decode_is_due = not batch.entries[-1].decodes
             self.in_flight.append(batch)
         return batch
@@ -89,6 +90,7 @@ class Scheduler:
 
     def stats(self, kvd_attached: bool) -> Stats:
         pools = {group.name: pool for group, pool in zip(self.cache.groups, self.cache.pools, strict=True)}
+        paged_units = [pools[group.name].units for group in self.cache.groups if group.kind == "paged"]
         return Stats(
             running=len(self.admission.running),
             waiting=len(self.admission.waiting),
@@ -96,13 +98,24 @@ class Scheduler:
             kvd_attached=kvd_attached,
             units_total={name: pool.units for name, pool in pools.items()},
             units_in_use={name: pool.units - pool.available for name, pool in pools.items()},
+            cache_blocks=min(paged_units, default=0),
             cached_tokens=dict(self.admission.cached_tokens),
             lookup_stops=dict(self.admission.lookup_stops),
             preemptions=self._preemptions,
             failed_loads=self.admission.failed_loads,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
+            steps=self._steps,
+            step_tokens=self._step_tokens,
         )
+
+    def _count(self, batch: Batch) -> None:
+        """The clock is read for reports alone, and decides nothing."""
+        self._steps += 1
+        for entry in batch.entries:
+            self._step_tokens += entry.tokens
+            if entry.seq.first_step_s is None:
+                entry.seq.first_step_s = time.monotonic()
 
     def _next_batch(self) -> Batch | None:
         """Prefill and decode take turns, so that neither holds up the other for more than a step."""
@@ -149,6 +162,8 @@ class Scheduler:
         request = seq.request
         output = Output(request.id, [])
         if not seq.generated:
+            assert seq.first_step_s is not None
+            output.prefill_s = time.monotonic() - seq.first_step_s
             output.cached, output.hit_end = seq.cached, seq.hit_end
             output.prompt_logprobs = seq.prompt_logprobs if seq.scores_prompt else None
         for token in tokens:

@@ -93,6 +93,7 @@ class Sequence:
         self.load: int | None = None
         self.failed_loads = 0
         self.stores_under_way = 0
+        self.first_step_s: float | None = None
         self.cached: dict[str, int] | None = None
         self.hit_end: HitEnd | None = None
         self.prompt_logprobs: list[Logprobs] = []

@@ -102,7 +102,7 @@ def serving(loop, folder, kvd, chats):
     )
     engine = loop.run(EngineClient.start(config))
     try:
-        wait_for(lambda: loop.run(engine.stats()).kvd_attached)
+        wait_for(lambda: engine.stats.kvd_attached)
         with contextlib.ExitStack() as stack:
             for chat in chats:
                 model = text_model(folder / "text", "both", published_template(chat.name))

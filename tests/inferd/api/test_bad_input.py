@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferd.api.routes import MAX_BODY_BYTES
+from inferd.api.gate.exchange import MAX_BODY_BYTES
 from tests.support.scripted import InProcessServer, ScriptedEngine, text_model
 from tests.support.vocabularies import TOOL_TEMPLATE
 
@@ -78,7 +78,6 @@ BAD = [
     (CHAT, ASK | {"stop_token_ids": [-1]}, "stop_token_ids", "0 to 399"),
     (CHAT, ASK | {"stop_token_ids": list(range(32))}, "stop_token_ids", "at most 32"),
     (CHAT, ASK | {"seed": 2**64}, "seed", ""),
-    (CHAT, ASK | {"n": 9}, "n", "holds 8"),
     (CHAT, ASK | {"max_tokens": 0}, "max_tokens", "at least 1"),
     (CHAT, ASK | {"max_tokens": 2, "min_tokens": 3}, "min_tokens", "exceed"),
     (CHAT, ASK | {"guided_json": {"type": "object"}}, "guided_json", "does not support"),

@@ -209,10 +209,11 @@ def test_without_a_tokenizer_ids_go_in_and_out(scripted):
         assert status == 400 and b"--skip-tokenizer-init" in data
 
 
-def test_a_full_queue_answers_429_until_clients_leave(scripted):
+def test_a_full_queue_answers_429_until_clients_leave(scripted, monkeypatch):
+    monkeypatch.setattr("inferd.api.settings.DEFAULT_MAX_QUEUED", 4)
     server = scripted()
     server.engine.script = [5, None]
-    streams = [server.stream(COMPLETIONS, {"prompt": [1], "n": n}) for n in (1, 7)]
+    streams = [server.stream(COMPLETIONS, {"prompt": [1], "n": n}) for n in (1, 3, 4)]
     for stream in streams:
         next(stream)
     status, data = server.request(COMPLETIONS, {"prompt": [1]})

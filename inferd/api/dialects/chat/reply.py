@@ -1,5 +1,7 @@
 """A chat completion, whole or in chunks."""
 
+import msgspec
+
 from inferd.api.core.jobs import Job
 from inferd.api.core.reading import Piece
 from inferd.api.dialects.chat.request import ChatBody
@@ -68,9 +70,10 @@ class ChatReply(ChoicesReply):
         """An entry for the choice's latest call."""
         return ({"index": self._call_counts[piece.index] - 1} if self.streamed else {}) | fields
 
-    def _logprobs(self, token: int, score: Logprobs) -> Json:
+    def _logprobs(self, token: int, score: Logprobs) -> msgspec.Raw:
+        """Encoded at once, since a long reply's logprobs are far larger as objects."""
         top = list(map(self._scored, score.top_tokens, score.top_values))
-        return self._scored(token, score.chosen) | {"top_logprobs": top}
+        return msgspec.Raw(msgspec.json.encode(self._scored(token, score.chosen) | {"top_logprobs": top}))
 
     def _scored(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)

@@ -2,6 +2,7 @@
 
 import functools
 
+from inferd.api.core.backlog import TOKEN_BYTES
 from inferd.api.core.jobs import Job
 from inferd.api.core.reading import Piece
 from inferd.api.dialects.choices import ChoicesReply, finite
@@ -48,6 +49,10 @@ class CompletionReply(ChoicesReply):
         if self._body.return_token_ids and piece.first:
             choice["prompt_token_ids"] = prompt.tolist()
         return choice
+
+    def repeated_bytes(self, piece: Piece) -> int:
+        repeats = piece.first and (self._body.echo or self._body.return_token_ids)
+        return len(self.job.requests[piece.index].prompt) * TOKEN_BYTES if repeats else 0
 
     def completion_tokens(self) -> int:
         return 0 if self._body.prompt_only else self.usage.completion_tokens

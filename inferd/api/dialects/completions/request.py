@@ -10,11 +10,11 @@ import numpy as np
 
 from inferd.api.core.jobs import Job, answer_expression, make_job
 from inferd.api.core.request import Count
-from inferd.api.decoding import decode
+from inferd.api.decoding import count_values, decode, outside_strings
 from inferd.api.dialects.choices import Alternatives, ChoicesBody
 from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo, packed
-from inferd.text.errors import InputError
+from inferd.text.errors import InputError, too_long
 from inferd.text.grammars.lark import Lark
 
 MAX_SEQUENCES = 2048
@@ -37,17 +37,21 @@ class CompletionBody(ChoicesBody, kw_only=True):
         return bool(self.echo) and self.max_tokens == 0
 
 
-def decode_prompts(data: msgspec.Raw, vocab_size: int) -> Prompts:
-    if (plain := _plain_ids(bytes(data), vocab_size)) is not None:
-        return [plain]
+def decode_prompts(data: msgspec.Raw, engine: EngineInfo) -> Prompts:
+    """Counts before it decodes, and decodes prompt by prompt, since the body's limit on values leaves these out."""
     shape = re.match(rb"(\[?)\s*(.?)", data)
     assert shape is not None
-    ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
     if not shape[1]:
         return [decode(data, str, "prompt")]
+    text = bytes(data)
+    if shape[2] not in (b'"', b"["):
+        return [_decode_ids(text, "prompt", engine)]
+    if _count_items(text) > MAX_SEQUENCES:
+        raise InputError("prompt", f"a request may have at most {MAX_SEQUENCES} prompts")
     if shape[2] == b'"':
-        return decode(data, list[str], "prompt")
-    return decode(data, list[ids], "prompt") if shape[2] == b"[" else [decode(data, ids, "prompt")]
+        return decode(text, list[str], "prompt")
+    lists = decode(text, list[msgspec.Raw], "prompt")
+    return [_decode_ids(bytes(ids), f"prompt[{index}]", engine) for index, ids in enumerate(lists)]
 
 
 def prepare_completion(body: CompletionBody, prompts: Prompts, model: TextModel, engine: EngineInfo) -> Job:
@@ -73,6 +77,24 @@ def prepare_completion(body: CompletionBody, prompts: Prompts, model: TextModel,
         if values_each * sum(len(request.prompt) for request in job.requests) > MAX_ECHOED_VALUES:
             raise InputError("prompt", f"a reply may repeat at most {MAX_ECHOED_VALUES} prompt tokens and logprobs")
     return job
+
+
+def _count_items(data: bytes) -> int:
+    """Those of a valid JSON list, without what lies deeper."""
+    commas, depth = 0, 0
+    for part in outside_strings(data):
+        chars = np.frombuffer(part, np.uint8)
+        if len(chars):
+            depths = depth + np.cumsum(np.isin(chars, list(b"[{")).astype(np.int32) - np.isin(chars, list(b"]}")))
+            commas, depth = commas + int(((chars == ord(",")) & (depths == 1)).sum()), int(depths[-1])
+    return commas + 1
+
+
+def _decode_ids(data: bytes, field: str, engine: EngineInfo) -> array:
+    if len(data) > 2 * engine.max_model_len and (count := count_values(data)) > engine.max_model_len:
+        raise too_long(field, f"{count} for the prompt", engine.max_model_len)
+    ids: Any = list[Annotated[int, msgspec.Meta(ge=0, lt=engine.vocab_size)]]
+    return _plain_ids(data, engine.vocab_size) or packed(decode(data, ids, field))
 
 
 def _plain_ids(data: bytes, vocab_size: int) -> array | None:

@@ -1,0 +1,1 @@
+"""What every HTTP request passes, whatever its route: connections, keys, limits and the log."""

@@ -1,0 +1,169 @@
+"""One HTTP request from its arrival to its last byte: who sent it, what it holds, and what is logged of it."""
+
+import asyncio
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from typing import TypeVar
+
+from aiohttp import web
+
+from inferd.api.errors import ApiError
+from inferd.api.gate import connections
+from inferd.api.gate.access import Caller
+from inferd.api.gate.budget import Budget, Share
+from inferd.api.gate.workers import Workers
+from inferd.api.monitoring.timeline import Timeline
+from inferd.text.errors import InputError
+
+MAX_BODY_BYTES = 16 << 20
+UPLOADS_BYTES = 256 << 20
+HELD_BYTES = 1 << 30
+_VALUE_BYTES = 32
+"""What a JSON value weighs beside its text, once it is an object."""
+_SLICE_BYTES = 256 << 10
+_GIVEN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+
+T = TypeVar("T")
+_current: ContextVar["Exchange"] = ContextVar("exchange")
+
+
+class Commons:
+    """What all requests draw on."""
+
+    def __init__(self, max_connections: int) -> None:
+        self.connections = connections.Connections(max_connections)
+        self.uploads = Budget(UPLOADS_BYTES, "uploads")
+        self.held = Budget(HELD_BYTES, "requests and their unsent replies")
+        self.workers = Workers()
+
+
+class Exchange:
+    def __init__(self, request: web.Request, commons: Commons) -> None:
+        given_id = request.headers.get("X-Request-Id", "")
+        self.id = given_id if _GIVEN_ID.fullmatch(given_id) else uuid.uuid4().hex
+        self.arrival_s = time.perf_counter()
+        self.caller = Caller()
+        self.workers = commons.workers
+        self.held = Share(commons.held, self.end)
+        self.sequences: list[Timeline] = []
+        self.status: int | None = None
+        """Set once the client is given one."""
+        self.error_code: str | None = None
+        self._request = request
+        self._commons = commons
+        self._connection = commons.connections.of(request)
+        self._scope = asyncio.timeout(None)
+        self._ending: ApiError | None = None
+        self._is_over = False
+
+    @staticmethod
+    def current() -> "Exchange":
+        """That of the request whose handler calls this, on the loop or in a worker's thread."""
+        return _current.get()
+
+    @staticmethod
+    def find() -> "Exchange | None":
+        return _current.get(None)
+
+    @property
+    def tenant(self) -> str:
+        """Empty where all callers share one cache."""
+        return self.caller.tenant
+
+    def salt(self, cache_salt: str | None) -> str:
+        """Only requests for which this is equal may share anything that is cached."""
+        return self.caller.secret + (cache_salt or "")
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Within it, `end` interrupts whatever is awaited and raises its error."""
+        token = _current.set(self)
+        self._connection.serve()
+        try:
+            async with self._scope:
+                yield
+        except TimeoutError:
+            if self._ending is None:
+                raise
+            raise self._ending from None
+        finally:
+            self._is_over = True
+            _current.reset(token)
+            self.held.close()
+            self._connection.await_request(in_body=not self._request.content.is_eof())
+
+    def abort(self) -> None:
+        self._connection.abort()
+
+    def end(self, error: ApiError) -> None:
+        if self._ending is None and not self._is_over:
+            self._ending = error
+            self._scope.reschedule(0)
+
+    async def prepare(self, work: Callable[[bytes], T]) -> T:
+        """Reads the body, and has a thread do `work` on it. What comes of it counts as held until the request ends."""
+        with contextlib.closing(Share(self._commons.uploads, self.end)) as upload:
+            chunks, values = await self._read_body(upload)
+            weight_bytes = upload.held_bytes + values * _VALUE_BYTES
+            prepared = await self.workers.run(weight_bytes, lambda: work(b"".join(chunks)))
+            # Bodies with more values than this are refused, or are token ids, which are kept packed.
+            self.held.take(min(weight_bytes, 2 * MAX_BODY_BYTES))
+        return prepared
+
+    async def write(self, response: web.StreamResponse, data: bytes) -> None:
+        """Much data goes out in slices, so that it is never copied whole, and counts as held until it has."""
+        if len(data) <= _SLICE_BYTES:
+            return await response.write(data)
+        self.held.take(len(data))
+        for start in range(0, len(data), _SLICE_BYTES):
+            await response.write(data[start : start + _SLICE_BYTES])
+            await asyncio.sleep(0)
+        self.held.give_back(len(data))
+
+    async def deliver(self, response: web.StreamResponse) -> web.StreamResponse:
+        """Leaves a small body to aiohttp, and sends a large one through `write`."""
+        body = response.body if isinstance(response, web.Response) else None
+        if not isinstance(body, bytes) or len(body) <= _SLICE_BYTES:
+            return response
+        self.held.give_back(self.held.held_bytes)  # What the body was made from is gone.
+        sliced = web.StreamResponse(status=response.status, headers=response.headers)
+        sliced.content_length = len(body)
+        await sliced.prepare(self._request)
+        await self.write(sliced, body)
+        return sliced
+
+    async def _read_body(self, upload: Share) -> tuple[list[bytes], int]:
+        """Also gives an upper bound on the JSON values in it."""
+        _check_size(self._request.content_length or 0)
+        loop, chunks, values, due_bytes = asyncio.get_running_loop(), [], 0, 0
+        self._connection.await_upload()
+        try:
+            async with asyncio.timeout(None) as patience:
+                while True:
+                    if upload.held_bytes >= due_bytes:
+                        due_bytes = upload.held_bytes + connections.MIN_PROGRESS_BYTES
+                        patience.reschedule(loop.time() + connections.STALL_S)
+                    if not (chunk := await self._request.content.readany()):
+                        return chunks, values
+                    _check_size(upload.held_bytes + len(chunk))
+                    upload.take(len(chunk))
+                    chunks.append(chunk)
+                    values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
+                    if not self._request.content.at_eof():
+                        await asyncio.sleep(0)  # A compressed body has its next chunk ready at once.
+        except TimeoutError:
+            pace = f"{connections.MIN_PROGRESS_BYTES} bytes in {connections.STALL_S:g} s"
+            raise ApiError(408, f"the body stopped arriving: less than {pace}", "upload_stalled") from None
+        except web.RequestPayloadError:
+            raise InputError(None, "the body's transfer or content encoding is broken") from None
+        finally:
+            self._connection.serve()
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", "body_too_large")

@@ -1,0 +1,33 @@
+"""The threads that turn bodies into jobs and large replies into bytes, while the loop keeps streaming."""
+
+import asyncio
+import contextvars
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+LANES = ((64 << 10, 32), (2 << 20, 4), (math.inf, 1))
+"""The heaviest work of each lane in bytes, and its threads. Every busy thread takes turns with the loop for the
+interpreter, so heavy work gets few, and lighter work never queues behind it."""
+
+
+class Workers:
+    def __init__(self) -> None:
+        self._lanes = [(most_bytes, ThreadPoolExecutor(threads, "inferd-worker")) for most_bytes, threads in LANES]
+
+    async def run(self, weight_bytes: int, work: Callable[[], T]) -> T:
+        """Work that has not begun when the caller is cancelled never does."""
+        lane = next(lane for most_bytes, lane in self._lanes if weight_bytes <= most_bytes)
+        # A cancelled item stays in the lane's queue until its turn, and must not keep a body alive there.
+        box = [work]
+        try:
+            return await asyncio.wrap_future(lane.submit(contextvars.copy_context().run, lambda: box.pop()()))
+        finally:
+            box.clear()
+
+    def close(self) -> None:
+        for _, lane in self._lanes:
+            lane.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""What the server says about itself: metrics, probes and the request log."""

@@ -1,0 +1,45 @@
+"""Tells the server each second that the engine makes progress, for as long as it does."""
+
+import contextlib
+import os
+import threading
+import time
+
+from inferd.engine.engine import Engine
+from inferd.engine.lifeline import BEAT
+
+BEAT_S = 1.0
+
+
+class Pulse:
+    """A loop that goes round is no proof of progress, since it also does while the GPU or another rank hangs.
+
+    Nor is a loop that stands still proof of a hang: on a CPU, one round computes a whole step.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        """Must be made in the thread that runs the engine."""
+        self._engine = engine
+        self._rounds = self._good_rounds = 0
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def note_round(self, moved: bool) -> None:
+        self._rounds += 1
+        self._good_rounds += moved or self._waits_with_reason()
+
+    def _waits_with_reason(self) -> bool:
+        """For requests, a grammar or this rank's own transfers, which kvd's client ends in bounded time."""
+        scheduler, offload = self._engine.scheduler, self._engine.worker.offload
+        return scheduler.is_idle or (not scheduler.in_flight and offload is not None and offload.under_way > 0)
+
+    def _beat(self) -> None:
+        while True:
+            rounds, good_rounds, cpu_s = self._rounds, self._good_rounds, time.clock_gettime(self._cpu_clock)
+            time.sleep(BEAT_S)
+            # With a GPU, the thread also uses its core while it only waits.
+            computes = self._engine.info.device == "cpu" and time.clock_gettime(self._cpu_clock) > cpu_s + BEAT_S / 100
+            passed_a_layer = self._engine.worker.space.milestones.any_passed()
+            if self._good_rounds > good_rounds or passed_a_layer or (computes and self._rounds == rounds):
+                with contextlib.suppress(OSError):
+                    os.write(0, BEAT)
