@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import valkey
 from valkey.cluster import ClusterNode, NodesManager
 from valkey.crc import key_slot
-from valkey.exceptions import ValkeyClusterException
+from valkey.exceptions import ReadOnlyError, ValkeyClusterException
 
 from kvd.tiers.remote.address import Address
 from kvd.tiers.workers import Steps
@@ -27,6 +27,7 @@ Command = tuple[Any, ...]
 _CHECK_INTERVAL_S = 0.5
 _FIRST_CHECK_S = 1.0
 _SCAN_KEYS = 512
+_PROBE_KEY = b"kvd1:probe"  # It never exists.
 _FAILURES = (valkey.ValkeyError, ValkeyClusterException, OSError, ValueError)
 
 
@@ -97,6 +98,8 @@ class Servers:
                 try:
                     for index in shares[pool]:
                         replies[index] = self._read(sent[pool])
+                    if any(isinstance(replies[index], ReadOnlyError) for index in shares[pool]):
+                        sent[pool].disconnect()  # The address may lead to the new primary by now.
                     pool.release(sent.pop(pool))
                 except _FAILURES as error:
                     self._mark_down(pool, error)
@@ -150,6 +153,7 @@ class Servers:
         for pool in pools:
             try:
                 usages.append(_usage(pool, self.address.db))
+                refusal = None if self._cluster else _refusal_of_writes(pool)
             except Exception as error:
                 self._mark_down(pool, error)
                 continue
@@ -157,7 +161,14 @@ class Servers:
                 if pool not in self._up:
                     log.info("remote tier: connected to %s", _name(pool))
                 self._up.add(pool)
-                self._problems.pop(_name(pool), None)
+                if refusal is None:
+                    self._problems.pop(_name(pool), None)
+                    continue
+                problem = f"it refuses writes: {self.address.redact(refusal)}"
+                if self._problems.get(_name(pool)) != problem:
+                    log.warning("remote tier: %s: %s", _name(pool), problem)
+                self._problems[_name(pool)] = problem
+            pool.disconnect(inuse_connections=False)  # After a failover, only a new connection finds the primary.
         self.usages = usages
 
     @property
@@ -216,6 +227,15 @@ class Servers:
 
 def _name(pool: valkey.ConnectionPool) -> str:
     return f"{pool.connection_kwargs['host']}:{pool.connection_kwargs['port']}"
+
+
+def _refusal_of_writes(pool: valkey.ConnectionPool) -> str | None:
+    """Tries a write that changes nothing. A replica refuses it, and so does a server that cannot save or replicate."""
+    try:
+        valkey.Valkey(connection_pool=pool).unlink(_PROBE_KEY)
+    except valkey.ResponseError as error:
+        return str(error)
+    return None
 
 
 def _usage(pool: valkey.ConnectionPool, db: int) -> Usage:

@@ -123,6 +123,30 @@ def test_a_full_server_still_serves_and_takes_writes_again(server):
         assert driver.write([new]) == {"stored"} and driver.read([new]) == [True]
 
 
+def test_a_primary_that_becomes_a_replica_shows_as_failing_and_still_serves_reads(server, caplog):
+    old, new = make_chain(KV, 2)
+    with connected(server.url) as driver, socket.create_server(("127.0.0.1", 0)) as silent_primary:
+        driver.write([old])
+        server.client.replicaof(*silent_primary.getsockname())
+        driver.until(lambda: not is_healthy(driver))
+        assert driver.write([new]) == {"failed"} and driver.read([old]) == [True]
+        assert caplog.text.count("refuses writes") == 1 and "replica" in caplog.text
+        server.client.replicaof("NO", "ONE")
+        driver.until(lambda: is_healthy(driver))
+        assert driver.write([new]) == {"stored"}
+
+
+def test_writes_follow_an_address_that_moves_to_the_new_primary(server, tmp_path, monkeypatch):
+    chain, resolve, ports = make_chain(KV, 8), socket.getaddrinfo, {}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, port, *rest: resolve(host, ports.get(port, port), *rest))
+    with contextlib.closing(Server(tmp_path / "new")) as primary, connected(server.url) as driver:
+        driver.write(chain[:4])
+        server.client.replicaof("127.0.0.1", primary.port)
+        ports[server.port] = primary.port
+        driver.until(lambda: driver.write(chain) == {"stored"} and is_healthy(driver))
+        assert primary.client.dbsize() == len(chain)
+
+
 def test_a_server_may_die_be_absent_at_start_and_return(server):
     chain = make_chain(KV, 3)
     with connected(server.url) as early:
