@@ -27,7 +27,7 @@ class NotOurs(KvdError):
         )
 
 
-def check_plain(path: Path) -> None:
+def _check_plain(path: Path) -> None:
     """Writing to a link of either kind would change a file that has another name."""
     with contextlib.suppress(FileNotFoundError):
         found = path.lstat()
@@ -41,7 +41,7 @@ def check_files(lock: Path, files: Sequence[Path], signature: re.Pattern[bytes])
     This process must not hold `lock`, since closing the file would end that.
     """
     for path in (lock, *files):
-        check_plain(path)
+        _check_plain(path)
     mark = _head(lock)
     if mark == _MARK:
         return
@@ -53,6 +53,13 @@ def check_files(lock: Path, files: Sequence[Path], signature: re.Pattern[bytes])
             # A daemon that died while it started leaves its lock, and files with nothing in them yet.
             if mark is None or any(head):
                 raise NotOurs(path)
+
+
+def check_alone(path: Path, signature: re.Pattern[bytes]) -> None:
+    """Raises NotOurs unless the file is empty or begins with `signature`, whatever the folder's mark says."""
+    _check_plain(path)
+    if (head := _head(path)) and not signature.match(head):
+        raise NotOurs(path)
 
 
 def lock_and_mark(path: Path) -> FileLock:

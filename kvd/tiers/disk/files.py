@@ -9,9 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kvd.errors import KvdError
+from kvd.tiers.disk import folder
 from kvd.tiers.stored import Damaged, window
-from shm.locks import FileLock
 
 FILE_BYTES = 256 << 30
 """The data is one address range, cut into files of this size."""
@@ -37,7 +36,7 @@ class DriveFiles:
         self._index_bytes = 0
         self._growing = threading.Lock()
         self._descriptors: dict[str, int] = {}
-        self._lock = self._take_folder()
+        self._lock = folder.take(path)
         self._device = path.stat().st_dev
         try:
             self._index_bytes = os.fstat(self._open("kvd-index")).st_size
@@ -75,7 +74,7 @@ class DriveFiles:
         self.data_bytes = min(self.data_bytes, data_bytes)
         self._index_bytes = min(self._index_bytes, index_bytes)
         os.ftruncate(self._descriptors["kvd-index"], self._index_bytes)
-        for path in self.path.glob("kvd-data-[0-9][0-9][0-9][0-9]"):
+        for path in reversed(folder.data_files(self.path)):  # A kill in between must leave no gap in the numbers.
             keep_bytes = min(self.data_bytes - int(path.name[-4:]) * FILE_BYTES, FILE_BYTES)
             if keep_bytes > 0 or path.name in self._descriptors:
                 os.ftruncate(self._descriptors[path.name], max(keep_bytes, 0))
@@ -125,11 +124,11 @@ class DriveFiles:
         """Data first, so that no durable record names bytes that are not."""
         for _, descriptor in sorted(self._descriptors.items()):
             os.fdatasync(descriptor)
-        folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        names = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            os.fsync(folder)
+            os.fsync(names)
         finally:
-            os.close(folder)
+            os.close(names)
 
     def intact(self) -> bool:
         """False if a file was removed, replaced or cut. An open file outlives its name, so I/O would not tell."""
@@ -151,8 +150,9 @@ class DriveFiles:
             # Where a drive was mounted, its folder would now fill the file system below.
             if next(path for path in (self.path, *self.path.parents) if path.exists()).stat().st_dev != self._device:
                 raise _error(errno.ENODEV)
+            folder.check_newcomers(self.path, self._descriptors.values())
             if not self._lock.in_place:
-                lock = self._take_folder()
+                lock = folder.take(self.path)
                 self._lock.close()
                 self._lock = lock
             for name in self._descriptors:
@@ -163,13 +163,6 @@ class DriveFiles:
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
         self._lock.close()
-
-    def _take_folder(self) -> FileLock:
-        self.path.mkdir(mode=0o750, parents=True, exist_ok=True)
-        try:
-            return FileLock(self.path / "kvd-lock")
-        except BlockingIOError:
-            raise KvdError(f"another kvd is using the disk folder {self.path}; give each its own") from None
 
     def _open(self, name: str) -> int:
         descriptor = os.open(self.path / name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -65,6 +65,7 @@ def test_an_object_may_lie_in_many_holes_and_in_several_files(tmp_path, monkeypa
 
 def test_offsets_past_4_gib_work(tmp_path, monkeypatch):
     monkeypatch.setattr(files.DriveFiles, "grow", lambda *_: None)  # so that the file stays sparse
+    disk(tmp_path).tier.close()
     (tmp_path / "kvd-data-0000").touch()
     chain = make_chain(KV, 3)
     with disk(tmp_path, size_bytes=6 << 30) as driver:

@@ -92,6 +92,21 @@ def test_files_damaged_while_stopped_cost_only_what_they_held(tmp_path, damage):
         assert all(driver.read(chain)) and driver.counter("disk_discarded_records") == 0
 
 
+@pytest.mark.parametrize("name", ["kvd-index", "kvd-data-0000", "kvd-data-2026"])
+def test_starting_anew_spares_a_file_that_someone_has_put_in_its_place(tmp_path, caplog, name):
+    with disk(tmp_path) as driver:
+        driver.write(make_chain(KV, 2))
+        assert driver.sync()
+        (tmp_path / "letter").write_text("mine")
+        (tmp_path / "letter").replace(tmp_path / name)
+        if name != "kvd-index":
+            (tmp_path / "kvd-index").unlink()
+        driver.until(lambda: f"needs the name {tmp_path / name}" in caplog.text)
+        assert (tmp_path / name).read_text() == "mine" and not driver.tier.status()[0].healthy
+        (tmp_path / name).unlink()
+        driver.until(lambda: driver.tier.drives[0].usable)
+
+
 def test_a_damaged_label_record_or_head_costs_only_its_own_object(tmp_path):
     chain = make_chain(KV, 5)
     with disk(tmp_path) as driver:
