@@ -8,7 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from shm import numa
+from shm import memory, numa
 from shm.errors import PoolError
 from shm.headers import PAGE_BYTES
 
@@ -27,39 +27,19 @@ def mount_of(path: Path) -> tuple[str, list[str]]:
     return "unknown", []
 
 
-def _number(path: Path, pattern: str) -> int | None:
-    try:
-        match = re.search(pattern, path.read_text(), re.MULTILINE)
-    except OSError:
-        return None
-    return int(match[1]) if match else None
-
-
-def _available_memory_bytes() -> int:
-    """What the machine, and every control group around this process, can give without killing something."""
-    available = 1024 * (_number(Path("/proc/meminfo"), r"^MemAvailable: +(\d+)") or 1 << 50)
-    own = re.search(r"^0::/(.*)$", Path("/proc/self/cgroup").read_text(), re.MULTILINE)
-    group = Path(own[1] if own else "")
-    for folder in (Path("/sys/fs/cgroup") / level for level in (group, *group.parents)):
-        if limit := _number(folder / "memory.max", r"^(\d+)"):
-            kept = sum(_number(folder / "memory.stat", rf"^{kind} (\d+)") or 0 for kind in ("anon", "shmem"))
-            available = min(available, max(limit - kept, 0))
-    return available
-
-
 def free_bytes(directory: Path) -> int:
     """How much a pool in `directory` can still take."""
     system = os.statvfs(directory)
     free = system.f_bavail * system.f_frsize if system.f_blocks else 1 << 60
     if mount_of(directory)[0] == "hugetlbfs":
         counter = Path(f"/sys/kernel/mm/hugepages/hugepages-{system.f_bsize >> 10}kB/free_hugepages")
-        return min(free, (_number(counter, r"^(\d+)") or 0) * system.f_bsize)
-    return min(free, _available_memory_bytes())
+        return min(free, (memory.read_number(counter) or 0) * system.f_bsize)
+    return min(free, memory.available_bytes())
 
 
 def fitting_size(directory: Path) -> int:
     """A pool that leaves room for the rest of the machine, in whole MiB."""
-    return min(free_bytes(directory) // 2, _available_memory_bytes() // 4) >> 20 << 20
+    return min(free_bytes(directory) // 2, memory.available_bytes() // memory.DEFAULT_POOL_SHARE) >> 20 << 20
 
 
 def check_room(directory: Path, size_bytes: int) -> None:

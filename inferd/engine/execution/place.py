@@ -3,16 +3,17 @@
 import importlib.util
 import logging
 import os
-import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from inferd.config import EngineConfig
 from inferd.errors import StartupError
+from shm.memory import DEFAULT_POOL_SHARE, available_bytes
 
 log = logging.getLogger("inferd")
+
+_DAEMON_BYTES = 256 << 20  # kvd's process, beside its pool
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,18 @@ def choose_device(config: EngineConfig, place: Place) -> torch.device:
 def usable_bytes(config: EngineConfig, place: Place, device: torch.device) -> int:
     """What this rank may take, for weights and all else."""
     if device.type == "cpu":
-        available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-        assert available
-        return int(available[1]) * 1024 // place.local_size
+        return _host_bytes(config) // place.local_size
     free, total = torch.cuda.mem_get_info(device)
     return min(free, int(total * config.gpu_memory_utilization)) // (place.local_size if ranks_share_a_gpu() else 1)
+
+
+def _host_bytes(config: EngineConfig) -> int:
+    """What the machine and its control groups have left, once a private kvd has taken its share."""
+    available = available_bytes()
+    if config.kvd_dir or config.kv_offloading_bytes == 0:
+        return available
+    taken = (config.kv_offloading_bytes or available // DEFAULT_POOL_SHARE) + _DAEMON_BYTES
+    return available - taken if taken < available else available  # A pool that cannot fit gets its own refusal.
 
 
 def _check_extras(config: EngineConfig) -> None:
