@@ -1,5 +1,6 @@
 """Blocking requests to a running daemon, for operators' tools. This module is kept quick to import."""
 
+import contextlib
 import socket
 from pathlib import Path
 from typing import Self, TypeVar
@@ -8,9 +9,18 @@ import zmq
 
 from kvd import protocol
 from kvd.errors import KvdError
+from shm.locks import LockProbe
 
+LOCK_NAME = "kvd.lock"  # the file that a daemon holds from its first moment to its last
+FIRST_START = "the first start after an install compiles its loops, which can take a minute"
 TIMEOUT_S = 5.0
 R = TypeVar("R", bound=protocol.Message)
+
+
+def _is_locked(directory: Path) -> bool:
+    with contextlib.suppress(OSError), contextlib.closing(LockProbe(directory / LOCK_NAME)) as probe:
+        return probe.held
+    return False
 
 
 def _check_listening(directory: Path) -> None:
@@ -22,6 +32,8 @@ def _check_listening(directory: Path) -> None:
         except PermissionError:
             raise KvdError(f"no permission to use {directory}; join the group that owns it, or use sudo") from None
         except (FileNotFoundError, ConnectionRefusedError):
+            if _is_locked(directory):
+                raise KvdError(f"kvd at {directory} is starting or stopping; {FIRST_START}") from None
             raise KvdError(f"no kvd is running at {directory}; start one with `kvd serve`, or pass --dir") from None
         except OSError as error:
             raise KvdError(f"cannot reach kvd at {directory}: {error.strerror or error}") from None

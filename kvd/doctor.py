@@ -1,5 +1,6 @@
 """The checks behind `kvd doctor`. They change nothing, and may run beside a daemon."""
 
+import contextlib
 import ctypes
 import importlib.util
 import mmap
@@ -13,9 +14,13 @@ from typing import Literal
 
 import msgspec
 
+from kvd import logind
+from kvd.daemon.directory import check as check_pool_files
 from kvd.errors import KvdError
+from kvd.ownership import NotOurs
 from kvd.settings import Disk, Settings
 from kvd.sizes import format_size
+from kvd.tiers.disk.folder import check as check_disk_files
 from shm import numa, segments
 
 _CAP_IPC_LOCK = 14
@@ -54,6 +59,12 @@ def _directory(directory: Path) -> Check:
     if not existing.is_dir() or not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
         fix = "run as its owner or join its group, or choose another --dir"
         return Check("directory", "error", f"{existing} is not a folder that this user may write to", fix)
+    try:
+        check_pool_files(directory)
+    except (NotOurs, OSError) as error:
+        return Check("directory", "error", str(error), "choose another --dir")
+    if threat := logind.threat_to(directory):
+        return Check("directory", "warning", *threat)
     if existing != directory:
         return Check("directory", "ok", f"{directory} will be made, closed to other users")
     if directory.stat().st_mode & 0o002:
@@ -140,10 +151,15 @@ def _numa(setting: str, needed_bytes: int, gpus: list[str], sysfs: Path) -> Chec
 def _disk(disk: Disk) -> Iterator[Check]:
     existing = _nearest_existing(disk.path)
     try:
+        with contextlib.suppress(PermissionError):  # The daemon's files are closed even to its group.
+            check_disk_files(disk.path)
         with tempfile.TemporaryFile(dir=existing) as probe:
             direct = _writes_directly(probe.fileno())
         system = os.statvfs(existing)
         room_bytes = system.f_bavail * system.f_frsize + sum(p.stat().st_blocks * 512 for p in disk.path.glob("kvd-*"))
+    except NotOurs as error:
+        yield Check("disk", "error", str(error), "choose another --disk")
+        return
     except OSError as error:
         fix = "make the folder and give it to the user that runs kvd, or choose another --disk"
         yield Check("disk", "error", f"cannot write to {existing}: {error.strerror}", fix)

@@ -1,20 +1,39 @@
 """Tables and JSON for the terminal."""
 
+import itertools
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import click
 import msgspec
 
+from kvd.printable import printable
 
-def printable(text: str) -> str:
-    """Engines choose names, and these must not reach a terminal as control sequences."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+_NARROWEST = 9  # so that a size such as 999.9 MiB is never cut
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def clip(text: str, columns: int) -> str:
+    if _width(text) <= columns:
+        return text
+    return text[: sum(end < columns for end in itertools.accumulate(map(_width, text)))] + "…"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], columns: int | None = None) -> str:
+    """To fit a terminal of `columns`, the widest cells are cut."""
     cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    while columns and sum(widths) + 2 * (len(widths) - 1) > columns and max(widths) > _NARROWEST:
+        widths[widths.index(max(widths))] -= 1
+    return "\n".join("  ".join(map(_fill, row, widths)).rstrip() for row in cells)
+
+
+def _fill(text: str, columns: int) -> str:
+    text = clip(text, columns)
+    return text + " " * (columns - _width(text))
 
 
 def share(part: float, whole: float) -> str:

@@ -7,6 +7,7 @@ import stat
 from pathlib import Path
 
 from kvd import ownership
+from kvd.admin import LOCK_NAME
 from kvd.errors import KvdError
 from kvd.protocol import socket_path
 from shm.locks import FileLock
@@ -15,7 +16,6 @@ from shm.segments import existing_segments, file_of, remove_segments
 HEADERS, CELLS, CLIENTS = "headers", "cells", "clients"
 GROUP_FILES = ("groups", "groups.copy")
 CLIENT_LOCK_NAME = re.compile(r"([0-9a-f]{16})-([0-9a-f]{16})")
-_LOCK = "kvd.lock"
 _TABLE_FILES = (HEADERS, CELLS, *GROUP_FILES, *(f"{name}.new" for name in GROUP_FILES))
 _SIGNATURE = re.compile(rb'kvdtable|[0-9a-f]{8} \{"type":"(group|rule)"')  # of the headers, or of a groups file
 _CLIENTS_MODE = 0o2770  # lock files take the group of the service, so that the daemon can open them
@@ -35,16 +35,16 @@ def check(directory: Path) -> None:
         if not stat.S_ISDIR(mode):
             raise ownership.NotOurs(clients)
         # A copied or restored pool may have another mode. Without a pool, only the mode tells whose it is.
-        expected = stat.S_IMODE(mode) == _CLIENTS_MODE or any(map(os.path.lexists, (directory / _LOCK, *files)))
+        expected = stat.S_IMODE(mode) == _CLIENTS_MODE or any(map(os.path.lexists, (directory / LOCK_NAME, *files)))
         if not expected or not all(CLIENT_LOCK_NAME.fullmatch(name) for name in os.listdir(clients)):
             raise ownership.NotOurs(clients)
-    ownership.check_files(directory / _LOCK, files, _SIGNATURE)
+    ownership.check_files(directory / LOCK_NAME, files, _SIGNATURE)
 
 
 def _lock(directory: Path) -> FileLock:
     check(directory)
     try:
-        return ownership.lock_and_mark(directory / _LOCK)
+        return ownership.lock_and_mark(directory / LOCK_NAME)
     except BlockingIOError:
         raise KvdError(f"a kvd is running in {directory}; stop it first, or use another --dir") from None
 
@@ -53,6 +53,8 @@ def claim(directory: Path) -> FileLock:
     """Make the directory if need be, and lock it. Only its holder may bind the socket: a second bind would steal it."""
     if len(os.fsencode(socket_path(directory))) > _MAX_SOCKET_PATH_BYTES:
         raise KvdError(f"{socket_path(directory)} is longer than the {_MAX_SOCKET_PATH_BYTES} bytes of a socket's path")
+    if str(directory) != os.fsencode(directory).decode(errors="replace"):
+        raise KvdError(f"{directory} is not UTF-8, which the path of kvd's socket must be; choose another --dir")
     directory.mkdir(mode=0o770, parents=True, exist_ok=True)
     owner = directory.stat()
     if owner.st_uid not in (0, os.geteuid()) and owner.st_gid not in (os.getegid(), *os.getgroups()):

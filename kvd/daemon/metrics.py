@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvd.errors import KvdError
+from kvd.printable import printable
 from kvd.protocol import NamespaceInfo, Status
 from kvd.settings import Settings
 
@@ -20,6 +21,11 @@ _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1,
 
 def _about(name: str) -> str:
     return name.replace("_", " ").capitalize()
+
+
+def _labels(*names: str) -> list[str]:
+    """Backslashes are doubled, so that two names never share a series."""
+    return [printable(name.replace("\\", "\\\\")) for name in names]
 
 
 class _StateCollector(Collector):
@@ -43,13 +49,13 @@ class _StateCollector(Collector):
         for name in ("capacity_bytes", "used_bytes", "objects", "healthy"):
             gauge = GaugeMetricFamily(f"kvd_tier_{name}", f"{_about(name)} of a tier", labels=["tier", "location"])
             for tier in status.tiers:
-                gauge.add_metric([tier.tier, tier.location], getattr(tier, name))
+                gauge.add_metric(_labels(tier.tier, tier.location), getattr(tier, name))
             yield gauge
         for name in ("used_bytes", "objects", "lookup_blocks", "hit_blocks"):
             kind = CounterMetricFamily if name.endswith("blocks") else GaugeMetricFamily
             metric = kind(f"kvd_namespace_{name}", f"{_about(name)} of a namespace", labels=["namespace", "model"])
             for namespace in namespaces:
-                metric.add_metric([namespace.name, namespace.model], getattr(namespace, name))
+                metric.add_metric(_labels(namespace.name, namespace.model), getattr(namespace, name))
             yield metric
 
 

@@ -7,6 +7,8 @@ import resource
 import signal
 import threading
 
+from kvd import logind
+from kvd.admin import FIRST_START
 from kvd.daemon.directory import HEADERS, claim
 from kvd.daemon.populate import Populator
 from kvd.errors import KvdError
@@ -40,7 +42,7 @@ def serve(settings: Settings) -> None:
 def _serve(settings: Settings, stack: contextlib.ExitStack) -> None:
     directory = settings.directory.absolute()
     wake_fd = os.eventfd(0, os.EFD_NONBLOCK)  # never closed, as a thread stuck in a disk may still write to it
-    stopping = threading.Event()
+    stopping, compiling = threading.Event(), True
 
     def wake() -> None:
         os.eventfd_write(wake_fd, 1)
@@ -48,6 +50,8 @@ def _serve(settings: Settings, stack: contextlib.ExitStack) -> None:
     def stop(*_: object) -> None:
         stopping.set()
         wake()
+        if compiling:  # Nothing is half done yet, and nobody should have to wait for the compiler.
+            raise SystemExit
 
     for number in (signal.SIGTERM, signal.SIGINT):
         stack.callback(signal.signal, number, signal.signal(number, stop))
@@ -63,11 +67,15 @@ def _serve(settings: Settings, stack: contextlib.ExitStack) -> None:
     check_version(directory / HEADERS)
     if not settings.hugetlbfs and mount_of(directory)[0] != "tmpfs":
         log.warning("%s is not on a tmpfs, so copies will be slow; use a --dir under /dev/shm or /run", directory)
+    if threat := logind.threat_to(directory):
+        log.warning("%s; %s", *threat)
     segments = open_segments(directory, settings.ram_bytes, nodes, settings.hugetlbfs, _TABLE_BYTES)
     populator = Populator(segments, settings.lock_memory, wake)
     populator.start()
     stack.callback(populator.stop)
 
+    log.info("starting in %s; %s", directory, FIRST_START)
     from kvd.daemon.server import Server  # loads numba, while the pages are reserved
 
+    compiling = False
     Server(settings, segments, lock, wake, stack).run(wake_fd, stopping)

@@ -1,6 +1,7 @@
 """The disk tier as the daemon's core sees it."""
 
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -176,7 +177,7 @@ class DiskTier:
         return [
             TierStatus(
                 tier=TIER_NAMES[DISK],
-                location=str(drive.files.path),
+                location=os.fsencode(drive.files.path).decode(errors="backslashreplace"),
                 capacity_bytes=drive.size_bytes,
                 used_bytes=drive.used_pages * PAGE_BYTES,
                 objects=drive.objects,

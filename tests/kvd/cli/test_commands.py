@@ -1,6 +1,7 @@
 """The admin commands against one real daemon with a disk tier."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -197,3 +198,9 @@ def test_a_bench_that_cannot_fit_names_the_flag_to_lower(monkeypatch):
     monkeypatch.setattr("shm.segments.free_bytes", lambda _: 1 << 20)
     monkeypatch.setattr("kvd.client.private._FREEING_S", 0)
     assert "lower --tokens" in invoke("bench", "--device", "cpu", code=1)
+
+
+def test_a_disk_folder_whose_name_is_not_utf_8_is_shown_with_escapes(tmp_path):
+    disk = ["--disk", str(tmp_path / os.fsdecode(b"caf\xe9\x1b")), "--disk-size", "4M"]
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as parent, DaemonProcess(f"{parent}/kvd", *disk) as daemon:
+        assert rf"{tmp_path}/caf\xe9\x1b" in Operator(daemon)("status")

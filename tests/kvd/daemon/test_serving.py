@@ -35,7 +35,7 @@ def daemon():
 
 @pytest.fixture
 def speaker(daemon):
-    speaker = SocketSpeaker(daemon.directory, namespace='odd "name"\n{}')
+    speaker = SocketSpeaker(daemon.directory, namespace='odd "name"\n\x1b\r{}\\')
     yield speaker
     speaker.close()
 
@@ -146,6 +146,6 @@ def test_metrics_cover_hits_misses_bytes_leases_failures_and_latencies(daemon, s
         ("kvd_leased_objects",): 3,
         ("kvd_checksum_failures_total",): 1,
         ("kvd_request_seconds_count", "Verify"): 1,
-        ("kvd_namespace_hit_blocks_total", "a model", speaker.namespace): 3,
+        ("kvd_namespace_hit_blocks_total", "a model", r'odd "name"\n\x1b\r{}\\'): 3,
     }
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
