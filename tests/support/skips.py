@@ -1,4 +1,4 @@
-"""A pytest plug-in. With --forbid-skips, a test that is skipped for want of something that CI can install fails."""
+"""With --forbid-skips, a test fails if it is skipped for want of something that CI can install. PYTEST_DONT_REWRITE"""
 
 import pytest
 
