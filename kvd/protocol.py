@@ -16,6 +16,8 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from kvd.scope import Scope
+
 VERSION = 1
 KEY_BYTES = 16
 MAX_REQUEST_BYTES = 4 << 20
@@ -36,6 +38,7 @@ Kind = Literal["paged", "window", "state", "optional"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Text = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+TenantId = Annotated[int, msgspec.Meta(ge=2, le=2**32 - 1)]
 Block = Annotated[int, msgspec.Meta(ge=0, le=MAX_CHAIN_BLOCKS)]
 
 _EMPTY = memoryview(b"")
@@ -107,6 +110,8 @@ class Hello(Message):
     model: Text = ""
     node: Annotated[int, msgspec.Meta(ge=-1, le=4095)] = -1  # the NUMA node that stores should go to
     pid: Count = 0  # only shown to operators
+    notices: bool = False  # the client takes `Forget`, and answers it
+    forgets: bool = False  # and its engine then drops its own copies
 
 
 class SegmentInfo(msgspec.Struct):
@@ -176,10 +181,12 @@ class Fetch(Message):
 
     group: Count
     keys: bytes  # [n, 16]
+    partial: bool = False  # answer with what there is room for, rather than wait for more room
 
 
 class Fetched(Message):
-    leased: Objects  # what is not listed could not be had
+    leased: Objects  # what is neither here nor postponed could not be had
+    postponed: bytes = b""  # int32: the indices to ask for again, once this lease is released
 
 
 class Release(Message):
@@ -210,6 +217,7 @@ class Reserved(Message):
     objects: Objects  # leaves out those that RAM has already, and the last `refused` of the rest
     refused: int = 0  # objects for which there is no room
     refused_indices: bytes = b""  # int32, ascending: their positions in the request
+    reason: str = ""  # for the log, if later stores will be refused as well until an operator acts
 
 
 class Commit(Message):
@@ -252,6 +260,19 @@ class Touch(Message):
     group: Count
     keys: bytes  # [n, 16]
     retain_s: Annotated[float, msgspec.Meta(ge=0, le=MAX_RETAIN_S)] | None = None
+
+
+class Forget(Message):
+    """The daemon's notice, under request id 0, that a scope is being erased. It is repeated until `Forgotten` comes."""
+
+    notice: int  # rises, within one run of the daemon
+    scope: Scope
+
+
+class Forgotten(Message):
+    """The engine has dropped its copies, and all stores that could hold any have ended. Answered by `Ok`."""
+
+    notice: Count
 
 
 # Operators' requests need no `Hello`: epoch and client are 0.
@@ -299,10 +320,33 @@ class NamespaceInfo(msgspec.Struct):
     pinned: bool
     lookup_blocks: int
     hit_blocks: int
+    disk_objects: int = 0
+    disk_bytes: int = 0  # at their size in RAM
+    problem: str = ""  # why its stores are refused
 
 
 class Namespaces(Message):
     namespaces: list[NamespaceInfo]
+
+
+class ListTenants(Message):
+    """Answered by `Tenants`."""
+
+    tenant: TenantId | None = None  # only this one
+
+
+class TenantInfo(msgspec.Struct):
+    id: int  # or `kvd.tenants.UNLABELLED` or `NO_TENANT`
+    objects: int
+    used_bytes: int
+    disk_objects: int
+    disk_bytes: int
+    quota_bytes: int | None
+
+
+class Tenants(Message):
+    tenants: list[TenantInfo]  # the largest
+    total: int
 
 
 class ListClients(Message):
@@ -327,15 +371,33 @@ class Clients(Message):
 
 
 class Evict(Message):
-    """Drop a namespace's objects (all objects for None), pinned or not. Answered by `Evicted`."""
+    """Erase a namespace's objects (all objects for None), pinned or not.
+
+    Answered by `Evicted` once nothing of them can be read or can come back, or else by `failed`.
+    """
 
     namespace: Name | None = None
-    ram_only: bool = False  # leave the copies on disk
+    ram_only: bool = False  # only free their RAM; nothing is wiped, and no engine is told
+    remote: bool = False  # from the remote tier too
+
+
+class EvictTenant(Message):
+    """`Evict` for a tenant's objects and the unlabelled ones, in every tier.
+
+    It is a message of its own, since an older daemon would ignore a new field and evict everything.
+    """
+
+    tenant: TenantId
+    namespace: Name | None = None
 
 
 class Evicted(Message):
     objects: int  # in RAM
     size_bytes: int
+    below: dict[str, int] = {}  # the objects in each lower tier that was erased
+    unlabelled: int = 0  # how many of all those had no known tenant
+    engines: int = 0  # that have dropped their own copies
+    other_engines: int = 0  # that are attached and cannot
 
 
 class Pin(Message):
@@ -349,6 +411,13 @@ class SetQuota(Message):
     """Limit a namespace's RAM (None lifts the limit), evicting down to it. Answered by `Ok`."""
 
     namespace: Name
+    quota_bytes: Count | None
+
+
+class SetTenantQuota(Message):
+    """`SetQuota` for a tenant, over all namespaces."""
+
+    tenant: TenantId
     quota_bytes: Count | None
 
 
@@ -369,11 +438,36 @@ class Verified(Message):
     total: int  # objects in the whole scrub, for a progress bar
 
 
-EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch
-AdminRequest = GetStatus | ListNamespaces | ListClients | Evict | Pin | SetQuota | Flush | Verify
+EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch | Forgotten
+AdminRequest = (
+    GetStatus
+    | ListNamespaces
+    | ListTenants
+    | ListClients
+    | Evict
+    | EvictTenant
+    | Pin
+    | SetQuota
+    | SetTenantQuota
+    | Flush
+    | Verify
+)
 Request = EngineRequest | AdminRequest
 Reply = (
-    Ok | Error | Welcome | Found | Fetched | Reserved | Committed | Status | Namespaces | Clients | Evicted | Verified
+    Ok
+    | Error
+    | Welcome
+    | Found
+    | Fetched
+    | Reserved
+    | Committed
+    | Status
+    | Namespaces
+    | Tenants
+    | Clients
+    | Evicted
+    | Verified
+    | Forget
 )
 
 

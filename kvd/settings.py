@@ -11,9 +11,12 @@ from typing import Any
 
 from kvd.errors import KvdError
 from kvd.sizes import parse_size
+from kvd.tenants import tenant_id
 
 DEFAULT_DIRECTORY = Path("/dev/shm/kvd")
 MAX_CONFIG_BYTES = 1 << 16
+_AGE_UNITS_S = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
+_LEAST_AGE_S, _GREATEST_AGE_S = 2, 3650 * 86400
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,15 @@ class Disk:
 
     path: Path
     size_bytes: int
+
+
+@dataclass(frozen=True)
+class Presets:
+    """The pins and quotas of the settings file. A name is a namespace's or a model's, and a tenant is an id."""
+
+    pins: frozenset[str] = frozenset()
+    quotas: Mapping[str, int] = field(default_factory=dict)
+    tenant_quotas: Mapping[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,7 @@ class Settings:
     disk_timeout_s: float = 10.0
     remote_timeout_s: float = 2.0
     max_age_s: int | None = None
+    presets: Presets = field(default_factory=Presets)
 
 
 def _text(value: object) -> str:
@@ -103,6 +116,37 @@ def _seconds(most: int) -> Callable[[object], float]:
     return read
 
 
+def _age(value: object) -> int | None:
+    text = str(value).strip().lower()
+    if text in ("none", "off"):
+        return None
+    match = re.fullmatch(r"([0-9]{0,12}\.?[0-9]{1,12})\s?([a-z]+?)s?", text)
+    units_s = [unit_s for name, unit_s in _AGE_UNITS_S.items() if match and name.startswith(match[2])]
+    if not match or not units_s or text.endswith("ms"):
+        raise ValueError(f"expected a time with its unit, such as 90s, 30m, 12h or 7d, or none; not {text[:40]!r}")
+    if not _LEAST_AGE_S <= (age_s := int(float(match[1]) * units_s[0])) <= _GREATEST_AGE_S:
+        raise ValueError(f"expected a time from 2s to 3650d, or none; not {text[:40]!r}")
+    return age_s
+
+
+def _quotas(value: object) -> dict[str, int]:
+    if not isinstance(value, dict):
+        raise ValueError('expected a table with lines such as "NAME" = "10G"')
+    for name, size in value.items():
+        if isinstance(size, dict):
+            raise ValueError(f"a name with a dot, as after {name[:40]!r}, needs quotes")
+        if name.replace("_", "-") in _FILE_READERS:
+            raise ValueError(f"{name} is a setting, and must stand above the first table")
+    return {_text(name): parse_quota(str(size)) for name, size in value.items()}
+
+
+def parse_quota(text: str) -> int:
+    """Taken at its word, a size whose unit was forgotten would empty a namespace."""
+    if 0 < (size_bytes := parse_size(text)) < 4096:
+        raise ValueError(f"{size_bytes} bytes hold no object; give a unit, as in {size_bytes}G")
+    return size_bytes
+
+
 def _port(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", str(value).strip()) or not 0 < int(str(value)) < 65536:
         raise ValueError(f"expected a port from 1 to 65535, not {str(value)[:40]!r}")
@@ -127,7 +171,15 @@ _READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
     # Well under the minute after which a client gives up on a request.
     "disk-timeout": ("disk_timeout_s", _seconds(20)),
     "remote-timeout": ("remote_timeout_s", _seconds(20)),
+    "max-age": ("max_age_s", _age),
 }
+# These are only in the file, and make up `Presets`.
+_PRESET_READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
+    "pin": ("pins", lambda value: frozenset(_several(_text)(value))),
+    "quota": ("quotas", _quotas),
+    "tenant-quota": ("tenant_quotas", lambda value: {tenant_id(name): size for name, size in _quotas(value).items()}),
+}
+_FILE_READERS = _READERS | _PRESET_READERS
 _ONE_FOR_EACH_DISK = ("disk", "disk-size")  # Their variables hold lists, separated like PATH.
 _VARIABLES = {"KVD_" + name.upper().replace("-", "_"): name for name in _READERS}
 
@@ -138,7 +190,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def _read(name: str, value: object, origin: str) -> tuple[str, Any]:
-    target, reader = _READERS[name]
+    target, reader = _FILE_READERS[name]
     try:
         return target, reader(value)
     except ValueError as error:
@@ -166,10 +218,11 @@ def _from_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in _parse_file(path).items():
         name = key.replace("_", "-")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not difflib.get_close_matches(name.lower(), _PRESET_READERS):
             raise KvdError(f"{path}: unexpected table {key[:40]!r}; settings are plain `key = value` lines")
-        if name not in _READERS:
-            raise KvdError(f"{path}: unknown setting {key[:40]!r}; did you mean {nearest(name.lower(), _READERS)!r}?")
+        if name not in _FILE_READERS:
+            meant = nearest(name.lower(), _FILE_READERS)
+            raise KvdError(f"{path}: unknown setting {key[:40]!r}; did you mean {meant!r}?")
         target, setting = _read(name, value, f"{path}: {key}")
         if target in values:
             raise KvdError(f"{path}: {name} is set twice")
@@ -210,4 +263,5 @@ def load_settings(flags: Mapping[str, object], config: Path | None, environment:
     given = {name.replace("_", "-"): value for name, value in flags.items() if value not in (None, ())}
     values.update(_read(name, value, f"--{name}") for name, value in given.items())
     disks = _pair_disks(values.pop("disk_paths", []), values.pop("disk_sizes", []))
-    return Settings(disks=disks, **values)
+    presets = Presets(**{target: values.pop(target) for target, _ in _PRESET_READERS.values() if target in values})
+    return Settings(disks=disks, presets=presets, **values)

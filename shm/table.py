@@ -21,7 +21,7 @@ RECORD = np.dtype(
         ("parent", "<u8", 2),
         ("generation", "<u8"),
         ("group", "<u8"),
-        ("team", "<u8"),
+        ("owner", "<u8"),  # a reservation's team, or a committed object's tenants
         ("block", "<i4"),
         ("state", "u1"),
         ("priority", "u1"),
@@ -82,20 +82,22 @@ _COLUMN_TYPES += (numba.int32[::1], numba.uint64[:, ::1])
 
 @numba.njit(
     numba.void(
-        numba.from_dtype(RECORD)[::1], numba.uint64[:, ::1], numba.int64[::1], *[numba.uint64] * 4, *_COLUMN_TYPES
+        *(numba.from_dtype(RECORD)[::1], numba.uint64[:, ::1], numba.int64[::1], numba.uint64[::1]),
+        *[numba.uint64] * 3,
+        *_COLUMN_TYPES,
     ),
     cache=True,
 )
 def _fill_records(
-    records: Any, table_cells: Any, rows: Any, group: int, team: int, state: int, algorithm: int,
+    records: Any, table_cells: Any, rows: Any, owners: Any, group: int, state: int, algorithm: int,
     key: Any, parent: Any, generation: Any, block: Any, priority: Any, first_cell: Any, word_count: Any, cells: Any,
 ) -> None:  # fmt: skip
-    for row in rows:
+    for index, row in enumerate(rows):
         record, cell = records[row], first_cell[row]
         for word in range(2):
             record.key[word], record.parent[word] = key[row, word], parent[row, word]
         record.generation, record.block, record.priority = generation[row], block[row], priority[row]
-        record.group, record.team, record.state, record.algorithm = group, team, state, algorithm
+        record.group, record.owner, record.state, record.algorithm = group, owners[index], state, algorithm
         record.first_cell, record.word_count, record.hint, record.hint_check = cell, word_count[row], 0, 0
         for _ in range(0, word_count[row], CELL_WORDS):
             for word in range(CELL_WORDS + 1):
@@ -152,14 +154,20 @@ class HeaderTable:
         if cells > len(self.cells):
             self.cells = _view(self._cells, 0, CELL_BYTES, cells).view(np.uint64).reshape(-1, CELL_WORDS + 1)
 
-    def write(self, rows: np.ndarray, columns: Columns, group: int, team: int, state: int, algorithm: int) -> None:
+    def write(
+        self, rows: np.ndarray, owners: np.ndarray, columns: Columns, group: int, state: int, algorithm: int
+    ) -> None:
         """`ensure` must have made room. These are three calls, so that no compiler changes their order."""
         self.erase(rows)
-        _fill_records(self.records, self.cells, rows, group, team, state, algorithm, *columns)
+        _fill_records(self.records, self.cells, rows, owners, group, state, algorithm, *columns)
         self._check_column[rows] = self._checks(rows)
 
     def erase(self, rows: np.ndarray) -> None:
         self._check_column[rows] = 0
+
+    def clear_void_records(self) -> None:
+        """An erased record still has its key, with which a guess at the prompt could be confirmed."""
+        self._words[self._check_column == 0] = 0
 
     def scan(self) -> tuple[np.ndarray, int]:
         """The rows of the whole records, and how many damaged ones were erased."""

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import click
+import msgspec
 
 from kvd import protocol
 from kvd.admin import Admin
-from kvd.cli.options import json_option, size, with_directory
+from kvd.cli.options import json_option, with_directory, with_tenant
 from kvd.cli.output import echo_json, printable
 from kvd.errors import KvdError
-from kvd.settings import nearest
+from kvd.settings import nearest, parse_quota
 from kvd.sizes import format_size
 
 
@@ -28,21 +29,46 @@ def _find(admin: Admin, name: str) -> str:
 
 @click.command()
 @with_directory
+@with_tenant
 @click.argument("namespace", required=False)
 @click.option("--all", "everything", is_flag=True, help="Evict every namespace.")
-@click.option("--ram-only", is_flag=True, help="Keep the copies on disk.")
+@click.option("--remote", is_flag=True, help="Erase from the remote tier too, as --tenant always does.")
+@click.option("--ram-only", is_flag=True, help="Only free the RAM. This erases nothing, and keeps the copies on disk.")
 @json_option
-def evict(directory: Path, namespace: str | None, everything: bool, ram_only: bool, as_json: bool) -> None:
-    """Drop the objects of a namespace or model, pinned or not."""
-    if everything == (namespace is not None):
-        raise click.UsageError("give either a NAMESPACE or --all")
+def evict(
+    directory: Path,
+    namespace: str | None,
+    tenant: int | None,
+    everything: bool,
+    remote: bool,
+    ram_only: bool,
+    as_json: bool,
+) -> None:
+    """Erase the objects of a namespace, a model or a tenant for good, pinned or not."""
+    if everything == (namespace is not None or tenant is not None):
+        raise click.UsageError("give either a NAMESPACE or --all, or a --tenant")
+    if ram_only and (remote or tenant is not None):
+        raise click.UsageError("--ram-only goes with neither --remote nor --tenant")
     with Admin(directory) as admin:
         name = None if namespace is None else _find(admin, namespace)
-        reply = admin.ask(protocol.Evict(name, ram_only), protocol.Evicted)
+        request = protocol.Evict(name, ram_only, remote) if tenant is None else protocol.EvictTenant(tenant, name)
+        tiers = {tier.tier for tier in admin.ask(protocol.GetStatus(), protocol.Status).tiers}
+        reply = admin.ask(request, protocol.Evicted)
     if as_json:
-        echo_json({"objects": reply.objects, "size_bytes": reply.size_bytes})
+        echo_json(msgspec.structs.asdict(reply))
     else:
-        click.echo(f"evicted {reply.objects} objects ({format_size(reply.size_bytes)}) from RAM")
+        below = "".join(f", {count} from the {tier} tier" for tier, count in sorted(reply.below.items()))
+        click.echo(f"evicted {reply.objects} objects ({format_size(reply.size_bytes)}) from RAM{below}")
+    if tenant is not None and reply.unlabelled:
+        _note(f"{reply.unlabelled} of them were stored without a tenant's label, so they may have been this tenant's")
+    if reply.other_engines:
+        _note(f"{reply.other_engines} attached engines cannot be told to forget; empty their own prefix caches")
+    if "remote" in tiers - reply.below.keys() and not ram_only:
+        _note("the remote tier, which other machines share, keeps its copies; --remote erases those too")
+
+
+def _note(text: str) -> None:
+    click.echo(f"Note: {text}", err=True)
 
 
 def _set_pin(directory: Path, namespace: str, *, pinned: bool) -> None:
@@ -70,16 +96,23 @@ def unpin(directory: Path, namespace: str) -> None:
 
 @click.command()
 @with_directory
-@click.argument("namespace")
-@click.argument("limit", metavar="SIZE|none")
-def quota(directory: Path, namespace: str, limit: str) -> None:
-    """Limit the RAM of a namespace or model, evicting down to the limit."""
-    quota_bytes = None if limit.lower() in ("none", "off") else size(limit)
-    if quota_bytes and quota_bytes < 4096:  # Taken at its word, a forgotten unit would empty the namespace.
-        raise click.BadParameter(f"{quota_bytes} bytes hold no object; give a unit, as in {quota_bytes}G")
+@with_tenant
+@click.argument("words", nargs=-1, metavar="[NAMESPACE] SIZE|none")
+def quota(directory: Path, tenant: int | None, words: tuple[str, ...]) -> None:
+    """Limit the RAM of a namespace, a model or a tenant, evicting down to the limit."""
+    if len(words) != (2 if tenant is None else 1):
+        raise click.UsageError("give a NAMESPACE or a --tenant, and then a SIZE or none")
+    try:
+        quota_bytes = None if words[-1].lower() in ("none", "off") else parse_quota(words[-1])
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
     with Admin(directory) as admin:
-        name = _find(admin, namespace)
-        admin.ask(protocol.SetQuota(name, quota_bytes), protocol.Ok)
+        if tenant is None:
+            name = _find(admin, words[0])
+            admin.ask(protocol.SetQuota(name, quota_bytes), protocol.Ok)
+        else:
+            name = f"the tenant {tenant:08x}"
+            admin.ask(protocol.SetTenantQuota(tenant, quota_bytes), protocol.Ok)
     click.echo(f"{printable(name)} may use {'any amount' if quota_bytes is None else format_size(quota_bytes)} of RAM")
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import click
 
 from kvd.settings import DEFAULT_DIRECTORY, load_settings
 from kvd.sizes import parse_size
+from kvd.tenants import NO_TENANT, tenant_id
 
 Command = Callable[..., None]
 
@@ -33,6 +35,7 @@ _SETTINGS = [
     click.option("--lease-timeout", metavar="TIME", help="When a stalled reader's lease expires.  [default: 60s]"),
     click.option("--disk-timeout", metavar="TIME", help="When a disk counts as stalled.  [default: 10s]"),
     click.option("--remote-timeout", metavar="TIME", help="When the remote tier counts as stalled.  [default: 2s]"),
+    click.option("--max-age", metavar="TIME", help="Erase objects from every tier at this age, such as 12h or 7d."),
 ]
 
 
@@ -52,6 +55,29 @@ def with_settings(command: Command) -> Command:
     for option in reversed([_dir_option, _config_option, *_SETTINGS]):
         command = option(command)
     return command
+
+
+def _tenant(name: str | None, hexadecimal: str | None) -> int | None:
+    if name is not None and hexadecimal is not None:
+        raise click.UsageError("give either --tenant or --tenant-id")
+    if name == "":
+        raise click.BadParameter("the name is empty", param_hint="--tenant")
+    if hexadecimal is None:
+        return None if name is None else tenant_id(name)
+    if not re.fullmatch(r"[0-9a-fA-F]{8}", hexadecimal) or int(hexadecimal, 16) <= NO_TENANT:
+        raise click.BadParameter("expected the 8 hex digits that `kvd ls --tenants` shows", param_hint="--tenant-id")
+    return int(hexadecimal, 16)
+
+
+def with_tenant(command: Command) -> Command:
+    """Passes `tenant`, an id or None. The name is hashed here, and never reaches the daemon."""
+
+    @functools.wraps(command)
+    def wrapper(tenant: str | None, tenant_id: str | None, **arguments: Any) -> None:
+        command(tenant=_tenant(tenant, tenant_id), **arguments)
+
+    by_id = click.option("--tenant-id", metavar="ID", help="A tenant, by its id in `kvd ls --tenants`.")
+    return click.option("--tenant", metavar="NAME", help="A tenant: a request's cache_salt or API key.")(by_id(wrapper))
 
 
 def size(text: str) -> int:

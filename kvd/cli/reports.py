@@ -1,7 +1,6 @@
 """The commands that only look at a running daemon."""
 
 from pathlib import Path
-from typing import Any
 
 import click
 import msgspec
@@ -9,32 +8,8 @@ import msgspec
 from kvd import protocol
 from kvd.admin import Admin
 from kvd.cli.options import json_option, with_directory
-from kvd.cli.output import duration, echo_json, share, table
+from kvd.cli.output import duration, echo_json, table
 from kvd.cli.summary import counter_text, summary
-from kvd.sizes import format_size
-
-
-def namespace_fields(info: protocol.NamespaceInfo) -> dict[str, Any]:
-    hit_rate = info.hit_blocks / info.lookup_blocks if info.lookup_blocks else None
-    return {**msgspec.structs.asdict(info), "hit_rate": hit_rate}
-
-
-def _namespace_table(namespaces: list[protocol.NamespaceInfo]) -> str:
-    return table(
-        ["NAMESPACE", "MODEL", "OBJECTS", "SIZE", "QUOTA", "PINNED", "HIT RATE"],
-        [
-            [
-                info.name,
-                info.model or "-",
-                info.objects,
-                format_size(info.used_bytes),
-                "-" if info.quota_bytes is None else format_size(info.quota_bytes),
-                "yes" if info.pinned else "no",
-                share(info.hit_blocks, info.lookup_blocks),
-            ]
-            for info in sorted(namespaces, key=lambda info: -info.used_bytes)
-        ],
-    )
 
 
 @click.command()
@@ -50,19 +25,6 @@ def status(directory: Path, as_json: bool) -> None:
     click.echo(summary(reply))
     if counters := [[name, counter_text(name, value)] for name, value in sorted(reply.counters.items()) if value]:
         click.echo("\n" + table(["COUNTER", "TOTAL"], counters))
-
-
-@click.command()
-@with_directory
-@json_option
-def ls(directory: Path, as_json: bool) -> None:
-    """List the namespaces with their models, sizes in RAM and hit rates."""
-    with Admin(directory) as admin:
-        namespaces = admin.ask(protocol.ListNamespaces(), protocol.Namespaces).namespaces
-    if as_json:
-        echo_json([namespace_fields(info) for info in namespaces])
-    else:
-        click.echo(_namespace_table(namespaces))
 
 
 @click.command()
@@ -91,4 +53,4 @@ def clients(directory: Path, as_json: bool) -> None:
     click.echo(table(["CLIENT", "PID", "MODEL", "NAMESPACE", "NODE", "IDLE", "LEASED", "RESERVED"], rows))
 
 
-COMMANDS = [status, ls, clients]
+COMMANDS = [status, clients]

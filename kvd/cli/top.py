@@ -9,9 +9,9 @@ import msgspec
 
 from kvd import protocol
 from kvd.admin import Admin
+from kvd.cli.listing import namespace_fields
 from kvd.cli.options import json_option, with_directory
 from kvd.cli.output import echo_json, share, table
-from kvd.cli.reports import namespace_fields
 from kvd.cli.screen import Screen
 from kvd.cli.summary import counter_text, summary
 from kvd.errors import KvdError

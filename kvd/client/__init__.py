@@ -2,6 +2,7 @@
 
 from kvd.client.client import Client
 from kvd.client.columns import Columns, Item
+from kvd.client.forgetting import Forgetting
 from kvd.client.groups import Group
 from kvd.client.index import Index
 from kvd.client.keys import chain_keys, root_key
@@ -22,6 +23,7 @@ __all__ = [
     "UNLABELLED",
     "Client",
     "Columns",
+    "Forgetting",
     "Group",
     "GroupRule",
     "Index",

@@ -13,7 +13,7 @@ from pathlib import Path
 import zmq
 
 from kvd import protocol
-from kvd.client.connection import TICK_S, Connection
+from kvd.client.connection import TICK_S, Connection, OnNotice
 from kvd.client.copying.cpu import CpuCopier
 from kvd.client.copying.job import Copier
 from kvd.client.copying.pool import Pool
@@ -39,11 +39,12 @@ class Session:
 
 
 class Attachment:
-    def __init__(self, directory: Path, hello: protocol.Hello, copier: Copier | None) -> None:
+    def __init__(self, directory: Path, hello: protocol.Hello, copier: Copier | None, on_notice: OnNotice) -> None:
         self.session: Session | None = None
         self._directory = directory
         self._hello = hello
         self._copier = copier
+        self._on_notice = on_notice
         self._client_id = secrets.randbits(63)
         self._request_ids = itertools.count(1)
         self._changed = threading.Condition()
@@ -54,6 +55,8 @@ class Attachment:
         self._pool: Pool | None = None
         self._complaint: str | None = None
         self._thread = threading.Thread(target=self._run, name="kvd-attachment", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def wait(self, timeout_s: float) -> Session | None:
@@ -107,7 +110,8 @@ class Attachment:
     def _attach_and_receive(self, context: zmq.Context) -> str:
         protocol.socket_path(self._directory).stat()
         lock_file = self._take_lock()
-        connection = self._connection = Connection(context, self._directory, self._client_id, self._request_ids)
+        connection = Connection(context, self._directory, self._client_id, self._request_ids, self._on_notice)
+        self._connection = connection
         try:
             connection.send(self._hello, lambda _, reply: self._begin(connection, reply))
             checked_s = time.monotonic()

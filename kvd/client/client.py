@@ -3,15 +3,15 @@
 import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
-from kvd import protocol
 from kvd.client.columns import Columns, Item, as_columns
 from kvd.client.copying.cpu import CpuCopier
 from kvd.client.copying.job import Copier
+from kvd.client.forgetting import OnForget
 from kvd.client.groups import Group, Layout, all_below, count_keys
 from kvd.client.index import Index
 from kvd.client.loads import Loader, Transfer, Wanted
@@ -50,14 +50,16 @@ class Client(Index):
         *,
         model: str = "",
         team: str | None = None,
+        on_forget: OnForget | None = None,
     ) -> None:
         self._layouts = [Layout(index, group, namespace) for index, group in enumerate(groups)]
         hello = self._introduce(directory, namespace, [layout.spec for layout in self._layouts], model, team)
         copier = make_copier(self._layouts)
         hello.node = copier.node
-        self._attach(directory, hello, copier)
-        self._loader = Loader(self._attachment, copier, self._layouts[0])
+        self._attach(directory, hello, copier, on_forget)
         self._storer = Storer(self._attachment, copier)
+        self._attachment.start()
+        self._loader = Loader(self._attachment, copier, self._layouts[0])
 
     def wait_pinned(self, timeout_s: float) -> bool:
         """Wait until all of the pool is ready for copies at full speed. Copies work before that, more slowly."""
@@ -110,8 +112,8 @@ class Client(Index):
         super().close()
         self._loader.close()
 
-    def _tell(self, request: protocol.Message) -> None:
-        self._storer.tell(request)
+    def _after_stores(self, action: Callable[[], object]) -> None:
+        self._storer.after_stores(action)
 
     def _with_layouts(self, objects: Sequence[Columns]) -> list[tuple[Layout, Columns]]:
         self._check_open()

@@ -20,6 +20,7 @@ DEADLINE_S = 60.0
 """The daemon bounds its waits for slow tiers itself; this is the last resort."""
 TICK_S = 0.25
 
+OnNotice = Callable[["Connection", protocol.Forget], None]
 OnReply = Callable[[int, protocol.Reply | None], None]
 _log = logging.getLogger("kvd.client")
 _POLLIN = int(zmq.POLLIN)
@@ -32,11 +33,15 @@ def _readable(socket: zmq.Socket) -> bool:
 class Connection:
     """Any thread may send; one thread calls `receive` in a loop, which runs the callbacks."""
 
-    def __init__(self, context: zmq.Context, directory: Path, client_id: int, request_ids: Iterator[int]) -> None:
+    def __init__(
+        self, context: zmq.Context, directory: Path, client_id: int, request_ids: Iterator[int], on_notice: OnNotice
+    ) -> None:
         self.ended: str | None = None
         """Why the connection is over, once it is."""
         self._client_id = client_id
         self._request_ids = request_ids
+        self._on_notice = on_notice
+        self._last_notice = 0
         self._epoch: int | None = None
         self._lock = threading.Lock()
         self._backlog: deque[tuple[int, protocol.Message, OnReply | None]] = deque()
@@ -130,6 +135,11 @@ class Connection:
             envelope, reply = protocol.decode_reply(frame)
         except protocol.ProtocolError as error:
             self.end(str(error))
+            return
+        if isinstance(reply, protocol.Forget):
+            if reply.notice > self._last_notice:  # The daemon repeats a notice until it is confirmed.
+                self._last_notice = reply.notice
+                self._on_notice(self, reply)
             return
         if isinstance(reply, protocol.Error):
             if self._epoch is None or reply.code in ("stale_epoch", "unknown_client"):

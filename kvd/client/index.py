@@ -1,10 +1,12 @@
 """The half of the client that needs no memory: it looks up, and tells kvd what is wanted."""
 
 import hashlib
+import logging
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -13,7 +15,9 @@ import msgspec
 
 from kvd import protocol
 from kvd.client.attachment import Attachment
+from kvd.client.connection import Connection
 from kvd.client.copying.job import Copier
+from kvd.client.forgetting import Forgetting, OnForget
 from kvd.client.groups import check_window, count_keys
 from kvd.client.match import Match
 from kvd.client.prefetching import Prefetcher
@@ -24,6 +28,7 @@ from kvd.resuming import GroupRule, ResumeRule
 _MAX_SOCKET_PATH_BYTES = 107
 _MAX_LOOKUP_KEYS = (protocol.MAX_REQUEST_BYTES - (64 << 10)) // KEY_BYTES
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+_log = logging.getLogger("kvd.client")
 
 
 def _team_number(team: str | None) -> int:
@@ -42,15 +47,23 @@ class Index:
 
     It attaches once a `Client` with these groups has, from which kvd takes their sizes. Its matches hold no lease.
     Only the waits and `close` block, and no method raises for an absent, slow or restarted daemon.
+    `on_forget` is called on a thread of the library, and must not block.
     """
 
     _leases = False
 
     def __init__(
-        self, directory: str | os.PathLike[str], namespace: str, groups: Sequence[GroupRule], *, model: str = ""
+        self,
+        directory: str | os.PathLike[str],
+        namespace: str,
+        groups: Sequence[GroupRule],
+        *,
+        model: str = "",
+        on_forget: OnForget | None = None,
     ) -> None:
         specs = [protocol.GroupSpec(g.name, g.kind, 0, 1, g.window_blocks, g.block_tokens) for g in groups]
-        self._attach(directory, self._introduce(directory, namespace, specs, model, None), None)
+        self._attach(directory, self._introduce(directory, namespace, specs, model, None), None, on_forget)
+        self._attachment.start()
 
     def _introduce(
         self,
@@ -75,9 +88,17 @@ class Index:
         self.rule = ResumeRule(specs)
         return hello
 
-    def _attach(self, directory: str | os.PathLike[str], hello: protocol.Hello, copier: Copier | None) -> None:
+    def _attach(
+        self,
+        directory: str | os.PathLike[str],
+        hello: protocol.Hello,
+        copier: Copier | None,
+        on_forget: OnForget | None,
+    ) -> None:
+        hello.notices, hello.forgets = True, on_forget is not None
+        self._on_forget = on_forget or Forgetting.done
         self._closed = False
-        self._attachment = Attachment(Path(directory).absolute(), hello, copier)
+        self._attachment = Attachment(Path(directory).absolute(), hello, copier, self._notified)
         self._prefetcher = Prefetcher(self._attachment)
 
     @property
@@ -169,7 +190,17 @@ class Index:
         self.close()
 
     def _tell(self, request: protocol.Message) -> None:
-        self._attachment.tell(request)
+        self._after_stores(partial(self._attachment.tell, request))
+
+    def _after_stores(self, action: Callable[[], object]) -> None:
+        action()
+
+    def _notified(self, connection: Connection, notice: protocol.Forget) -> None:
+        confirm = partial(connection.send, protocol.Forgotten(notice.notice))
+        try:
+            self._on_forget(Forgetting(notice.scope, partial(self._after_stores, confirm)))
+        except Exception:
+            _log.exception("the engine could not forget, so `kvd evict` will fail")
 
     def _batches(self, keys: Mapping[str, bytes]) -> Iterator[tuple[int, bytes]]:
         self._check_open()

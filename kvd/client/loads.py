@@ -1,6 +1,5 @@
 """Loading: first what the lookup leased in RAM, then the rest, fetched from lower tiers a window at a time."""
 
-import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -95,14 +94,14 @@ class _Load:
     def fetch(self, session: Session | None) -> None:
         if session is None:
             return
-        windows = self._windows(session)
+        windows = deque(self._windows(session))
         asked: deque[tuple[Wanted, np.ndarray, int, Future[protocol.Reply | None]]] = deque()
         try:
             while not self.transfer._cancelled.done():
-                for wanted, rows in itertools.islice(windows, WINDOWS_IN_FLIGHT - len(asked)):
-                    fetch = protocol.Fetch(
-                        wanted.layout.index, self._keys[wanted.layout][wanted.blocks[rows]].tobytes()
-                    )
+                while windows and len(asked) < WINDOWS_IN_FLIGHT:
+                    wanted, rows = windows.popleft()
+                    keys = self._keys[wanted.layout][wanted.blocks[rows]].tobytes()
+                    fetch = protocol.Fetch(wanted.layout.index, keys, partial=True)
                     asked.append((wanted, rows, *session.connection.ask(fetch)))
                 if not asked:
                     break
@@ -111,6 +110,8 @@ class _Load:
                 if answer.done() and isinstance(reply := answer.result(), protocol.Fetched):
                     self._start_copies(session, wanted, reply.leased, rows, np.arange(len(rows)))
                     self._finish_copies(session)
+                    if 0 < len(postponed := np.frombuffer(reply.postponed, "<i4")) < len(rows):
+                        windows.appendleft((wanted, rows[postponed]))
                 session.connection.release(request)
                 asked.popleft()
         finally:

@@ -4,8 +4,9 @@ import enum
 import logging
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from kvd.client.attachment import Attachment, Session
 from kvd.client.columns import Columns
 from kvd.client.copying.job import Copier, Event, Job, Placement, Running, objects_per_job
 from kvd.client.groups import Layout, all_below, count_keys, integers
+from kvd.printable import printable
 from kvd.protocol import KEY_BYTES
 from shm.headers import PAGE_BYTES
 
@@ -116,6 +118,7 @@ class _Store:
     def __init__(self, storing: Storing, counts: Mapping[str, int], after: int | None) -> None:
         self._storing = storing
         self._after = after
+        self.refusals: set[str] = set()
         self._outcomes = {name: np.zeros(count, np.uint8) for name, count in counts.items()}
         self._copies: deque[tuple[Running, int, Batch, np.ndarray]] = deque()
         self._commits: list[tuple[Future[protocol.Reply | None], Batch, np.ndarray]] = []
@@ -139,6 +142,7 @@ class _Store:
                 asked.popleft()
                 if isinstance(reply, protocol.Reserved):
                     self._note_present(batch, reply)
+                    self.refusals.add(reply.reason)
         finally:
             self._storing.cancel()
             for request, _ in asked:
@@ -185,6 +189,7 @@ class Storer:
     def __init__(self, attachment: Attachment, copier: Copier) -> None:
         self._attachment = attachment
         self._copier = copier
+        self._logged_refusals = {""}
         self._thread = ThreadPoolExecutor(1, "kvd-store", copier.enter_thread)
 
     def store(self, counts: Mapping[str, int], batches: list[Batch], after: int | None) -> Storing:
@@ -193,9 +198,10 @@ class Storer:
         self._thread.submit(self._store, _Store(storing, counts, after), batches)
         return storing
 
-    def tell(self, request: protocol.Message) -> None:
-        """Goes behind the stores asked for so far, which may be of the very keys that it names."""
-        self._thread.submit(self._attachment.tell, request)
+    def after_stores(self, action: Callable[[], object]) -> None:
+        """For a message that must not overtake the stores asked for so far, which may be of what it names."""
+        with suppress(RuntimeError):  # The client is closing, and the daemon then expects nothing more of it.
+            self._thread.submit(action)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -207,4 +213,7 @@ class Storer:
                     store.run(session, batches)
         except Exception as error:  # A store that is dropped costs only a later miss.
             _log.error("a store to kvd failed: %r", error)
+        for reason in store.refusals - self._logged_refusals:
+            _log.warning("kvd refuses to store: %s", printable(reason))
+        self._logged_refusals |= store.refusals
         store.resolve()

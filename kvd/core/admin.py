@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from kvd import protocol
+from kvd.core import usage
 from kvd.core.catalog import VISIBLE
+from kvd.core.forgetting.erasures import Erasure, Erasures
 from kvd.core.machine import Machine
 from kvd.core.requests.sessions import Call, Session, refusal
 from kvd.core.tier import Scrubbed, Synced
@@ -21,6 +24,7 @@ COUNTERS = (
     *("promoted_objects_disk", "promoted_objects_remote", "stored_objects", "stored_bytes", "refused_objects"),
     *("evicted_objects", "evicted_bytes", "checksum_failures", "expired_leases", "departed_clients"),
     *("refused_requests", "recovered_objects", "damaged_headers", "table_full"),
+    *("unwritten_objects_disk", "unwritten_objects_remote", "erased_objects", "expired_objects", "failed_expiries"),
 )
 MAX_PENDING = 64
 FLUSH_PATIENCE_S = 30.0
@@ -35,9 +39,10 @@ class _Flush:
     call: Call
     rows: np.ndarray
     generations: np.ndarray
+    losses_before: list[int]
     checked_s: float = 0.0
     failed: int = 0
-    syncing: int | None = None  # tiers that have not answered, once all is written
+    syncing: bool = False
 
 
 def _is_intact(header: Header, pages: list[memoryview]) -> bool:
@@ -49,13 +54,16 @@ def _is_intact(header: Header, pages: list[memoryview]) -> bool:
 
 
 class Admin:
-    def __init__(self, machine: Machine, in_background: InBackground) -> None:
+    def __init__(self, machine: Machine, in_background: InBackground, max_age_s: int | None = None) -> None:
         self._machine, self._store, self._in_background = machine, machine.store, in_background
+        self._erasures = Erasures(machine, max_age_s)
         self._flushes: list[_Flush] = []
+        self._reported_losses = [0] * len(machine.levels)
         self._scrubs: list[tuple[Call, np.ndarray, int, Future[list[bool]]]] = []
 
     def handle(self, call: Call, request: protocol.AdminRequest) -> None:
         """Serves all but `GetStatus`, which needs facts about the process."""
+        self._machine.now_s = call.began_s
         try:
             reply = self._serve(call, request)
         except ProtocolError as error:
@@ -70,29 +78,27 @@ class Admin:
                 return protocol.Namespaces(self.namespaces())
             case protocol.ListClients():
                 return protocol.Clients([_describe(session, call.began_s) for session in machine.sessions.values()])
-            case protocol.Evict():
-                return self._evict(request)
+            case protocol.ListTenants():
+                return usage.list_tenants(machine, request.tenant)
+        if len(self._flushes) + len(self._scrubs) + self._erasures.requested >= MAX_PENDING:
+            raise refusal("limit", f"{MAX_PENDING} evictions, flushes and scrubs are under way already")
+        match request:
+            case protocol.Evict() | protocol.EvictTenant():
+                return self._evict(call, request)
             case protocol.Pin():
-                rule = namespaces.rule(request.namespace)
-                rule.pinned = request.pinned
-                namespaces.set_rule(rule)
-                for tier in machine.tiers:
-                    tier.pin(request.namespace, request.pinned)
+                namespaces.set_pin(request.namespace, request.pinned)
+                self._confirm_rule(call)
             case protocol.SetQuota():
-                rule = namespaces.rule(request.namespace)
-                rule.quota_bytes = request.quota_bytes
-                namespaces.set_rule(rule)
-                if request.quota_bytes is not None:
-                    self._store.fit_quota(request.namespace)
-            case protocol.Flush() | protocol.Verify():
-                if len(self._flushes) + len(self._scrubs) >= MAX_PENDING:
-                    raise refusal("limit", f"{MAX_PENDING} flushes and scrubs are under way already")
-                if isinstance(request, protocol.Flush):
-                    self._flush(call)
-                else:
-                    self._verify(call, request.cursor)
-                return None
-        return Ok()
+                namespaces.set_quota(Scope(request.namespace), request.quota_bytes)
+                self._confirm_rule(call)
+            case protocol.SetTenantQuota():
+                namespaces.set_quota(Scope(tenant=request.tenant), request.quota_bytes)
+                self._confirm_rule(call)
+            case protocol.Flush():
+                self._flush(call)
+            case protocol.Verify():
+                self._verify(call, request.cursor)
+        return None
 
     def status(self, version: str, pid: int, uptime_s: float, locked_bytes: int, huge_pages: str) -> protocol.Status:
         machine, store, catalog = self._machine, self._store, self._store.catalog
@@ -100,6 +106,7 @@ class Admin:
         ram = protocol.TierStatus("ram", "shared memory", store.capacity_pages * PAGE_BYTES, used_bytes, len(catalog))
         leases = [lease for session in machine.sessions.values() for lease in session.leases.values()]
         counters = {name: machine.counters[name] for name in COUNTERS}
+        object_bytes = np.array([group.object_bytes for group in catalog.groups], np.int64)
         for tier in machine.tiers:
             counters |= tier.counters()
         return protocol.Status(
@@ -108,7 +115,7 @@ class Admin:
             uptime_s=uptime_s,
             tiers=[ram, *(status for tier in machine.tiers for status in tier.status())],
             segments=machine.segments,
-            payload_bytes=int(self._objects() @ np.array([group.object_bytes for group in catalog.groups], np.int64)),
+            payload_bytes=int(usage.visible_objects(catalog) @ object_bytes),
             locked_bytes=locked_bytes,
             huge_pages=huge_pages,
             clients=len(machine.sessions),
@@ -118,53 +125,49 @@ class Admin:
             counters=counters,
         )
 
-    def _objects(self) -> np.ndarray:
-        """How many visible objects each group has."""
-        catalog = self._store.catalog
-        return catalog.group_rows - np.bincount(catalog.group[catalog.hidden_rows()], minlength=len(catalog.groups))
-
     def namespaces(self) -> list[protocol.NamespaceInfo]:
-        store, known = self._store, self._machine.namespaces
-        infos = {
-            name: protocol.NamespaceInfo(
-                name=name,
-                model=model,
-                objects=0,
-                used_bytes=0,
-                quota_bytes=store.quota_bytes.get(name),
-                pinned=name in store.eviction.pinned,
-                lookup_blocks=known.lookup_blocks[name],
-                hit_blocks=known.hit_blocks[name],
-            )
-            for name, model in sorted(known.models().items())
-        }
-        for group, objects, rows in zip(store.catalog.groups, self._objects(), store.catalog.group_rows, strict=True):
-            infos[group.namespace].objects += int(objects)
-            infos[group.namespace].used_bytes += int(rows) * group.pages * PAGE_BYTES
-        return list(infos.values())
+        return usage.list_namespaces(self._machine)
 
-    def _evict(self, request: protocol.Evict) -> Message:
-        tiers = () if request.ram_only else self._machine.tiers
-        if request.namespace is not None and not tiers:  # after a reboot, a disk has namespaces that RAM has not
-            self._machine.namespaces.rule(request.namespace)
-        rows = self._store.catalog.visible_rows(request.namespace)
-        size_bytes = int(self._store.catalog.pages(rows).sum()) * PAGE_BYTES
-        self._store.drop(rows)
-        for tier in tiers:
-            if tier.code == protocol.DISK:
-                self._machine.awaited[ticket := next(self._machine.tickets)] = lambda _: None
-                tier.erase(ticket, Scope(request.namespace))
-        return protocol.Evicted(len(rows), size_bytes)
+    def _evict(self, call: Call, request: protocol.Evict | protocol.EvictTenant) -> Message | None:
+        machine, catalog = self._machine, self._store.catalog
+        if isinstance(request, protocol.EvictTenant):
+            scope, with_remote = Scope(request.namespace, request.tenant, or_unlabelled=True), True
+        else:
+            scope, with_remote = Scope(request.namespace), request.remote
+        if request.namespace is not None and not (with_remote and len(machine.tiers)):
+            machine.namespaces.check_known(request.namespace)
+        if isinstance(request, protocol.Evict) and request.ram_only:
+            rows = catalog.rows_in(scope)
+            evicted = protocol.Evicted(len(rows), int(catalog.pages(rows).sum()) * PAGE_BYTES)
+            for level in machine.levels:
+                level.count_losses(rows)
+            self._store.drop(rows)
+            return evicted
+
+        def answer(erasure: Erasure) -> None:
+            machine.counters["erased_objects"] += erasure.objects
+            message = f"the objects are dropped, but may not be gone for good: {'; '.join(erasure.problems)}. Try again"
+            machine.outbox.append((call, Error("failed", message) if erasure.problems else erasure.result))
+
+        self._erasures.start(scope, with_remote, answer)
+        return None
+
+    def _confirm_rule(self, call: Call) -> None:
+        """Answers once the disks have the rule as well."""
+        for scope in self._store.quota_bytes:
+            self._store.fit_quota(scope)
+        failure = Error("failed", "this holds now, but a disk could not record it, so a reboot may undo it")
+        self._sync(lambda ok: self._machine.outbox.append((call, Ok() if ok else failure)))
 
     def _flush(self, call: Call) -> None:
         for level in self._machine.levels:
             level.retry()
         rows = self._store.catalog.visible_rows()
-        self._flushes.append(_Flush(call, rows, self._store.catalog.generation[rows]))
+        self._flushes.append(_Flush(call, rows, self._store.catalog.generation[rows], self._reported_losses))
 
     def _advance_flush(self, flush: _Flush, now_s: float) -> None:
         catalog, levels = self._store.catalog, self._machine.levels
-        if flush.syncing is not None or (now_s - flush.checked_s < 0.1 and not all(level.idle for level in levels)):
+        if flush.syncing or (now_s - flush.checked_s < 0.1 and not all(level.idle for level in levels)):
             return
         flush.checked_s = now_s
         rows = flush.rows
@@ -179,26 +182,36 @@ class Admin:
         flush.failed += sum(level.failed(rows[~waiting]) for level in levels)
         flush.rows, flush.generations = rows[waiting], catalog.generation[rows[waiting]]
         if not len(flush.rows):
-            self._sync(flush)
+            flush.syncing = True
+            self._sync(partial(self._conclude_flush, flush))
 
-    def _sync(self, flush: _Flush) -> None:
-        machine = self._machine
-        problem = f"{flush.failed} writes failed; `kvd status` shows the tiers" if flush.failed else None
-        flush.syncing = len(machine.tiers)
+    def _sync(self, done: Callable[[bool], None]) -> None:
+        """Makes every tier's writes durable."""
+        machine, answers = self._machine, []
 
         def synced(event: Synced) -> None:
-            assert flush.syncing is not None
-            flush.syncing -= 1
-            if flush in self._flushes and not (event.ok and flush.syncing):
-                self._end_flush(flush, problem if event.ok else "a tier could not make its writes durable")
+            answers.append(event.ok)
+            if len(answers) == len(machine.tiers):
+                done(all(answers))
 
         for tier in machine.tiers:
             machine.awaited[ticket := next(machine.tickets)] = synced
             tier.sync(ticket)
         if not machine.tiers:
-            self._end_flush(flush, None)
+            done(True)
 
-    def _end_flush(self, flush: _Flush, problem: str | None) -> None:
+    def _conclude_flush(self, flush: _Flush, durable: bool) -> None:
+        problems = [] if durable else ["a tier could not make its writes durable"]
+        if flush.failed:
+            problems.append(f"{flush.failed} writes failed; `kvd status` shows the tiers")
+        for level, before in zip(self._machine.levels, flush.losses_before, strict=True):
+            if lost := level.losses - before:
+                name = protocol.TIER_NAMES[level.tier.code]
+                problems.append(f"since the last flush, {lost} objects left RAM before the {name} tier had them")
+        self._reported_losses = [level.losses for level in self._machine.levels]
+        self._end_flush(flush, "; ".join(problems))
+
+    def _end_flush(self, flush: _Flush, problem: str) -> None:
         self._flushes.remove(flush)
         self._machine.outbox.append((flush.call, Error("failed", problem) if problem else Ok()))
 
@@ -218,7 +231,7 @@ class Admin:
         rows = start + np.flatnonzero(catalog.state[start : catalog.numbers.end] == VISIBLE)[:_SCRUB_ROWS]
         rows = catalog.first_reaching(rows, _SCRUB_PAGES)
         self._store.hold(rows)
-        views = [self._store.view(row, machine.memory) for row in rows.tolist()]
+        views = [self._store.view(row) for row in rows.tolist()]
         stop = int(rows[-1]) + 1 if len(rows) else catalog.numbers.end
         self._scrubs.append((call, rows, stop, self._in_background(lambda: [_is_intact(*view) for view in views])))
 
@@ -230,6 +243,7 @@ class Admin:
         self._machine.outbox.append((call, protocol.Verified(cursor, checked, bad, total)))
 
     def advance(self, now_s: float) -> None:
+        self._erasures.advance()
         for flush in list(self._flushes):
             self._advance_flush(flush, now_s)
         for index in reversed(range(len(self._scrubs))):

@@ -107,20 +107,17 @@ class Catalog:
         self.groups[number] = group
         self.group_pages[number], self.group_resumes[number] = group.pages, group.resumes
 
-    def groups_in(self, namespace: str | None) -> np.ndarray:
-        """A mask over the groups; None means every namespace."""
-        return np.array([namespace in (None, group.namespace) for group in self.groups], bool)
+    def groups_in(self, scope: Scope) -> np.ndarray:
+        """A mask over the groups."""
+        return np.array([scope.has_namespace(group.namespace) for group in self.groups], bool)
 
-    def visible_rows(self, namespace: str | None = None) -> np.ndarray:
-        visible = self.state[: self.numbers.end] == VISIBLE
-        if namespace is not None:
-            visible &= self.groups_in(namespace)[self.group[: self.numbers.end]]
-        return np.flatnonzero(visible)
+    def visible_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.state[: self.numbers.end] == VISIBLE)
 
     def in_scope(self, scope: Scope, rows: np.ndarray | slice) -> np.ndarray:
         """A mask over the rows."""
         times_s = None if scope.stored_before_s is None else stored_at_s(self.generation[rows])
-        return self.groups_in(scope.namespace)[self.group[rows]] & scope.has(self.tenant[rows], times_s)
+        return self.groups_in(scope)[self.group[rows]] & scope.has(self.tenant[rows], times_s)
 
     def rows_in(self, scope: Scope) -> np.ndarray:
         """The visible rows in a scope."""

@@ -14,6 +14,7 @@ import numpy as np
 from kvd.core.catalog import VISIBLE, Catalog, as_keys
 from kvd.core.columns import NO_ROWS
 from kvd.core.reuse import ReuseModel
+from kvd.scope import EVERYTHING, Scope
 
 _NOTHING, _MISSING = -1, -2
 _USELESS, _SUPERSEDED = np.float32(1e-16), np.float32(1e-8)  # factors, so that the oldest still go first
@@ -78,7 +79,7 @@ class Eviction:
         self._catalog = catalog
         self._capacity_pages = capacity_pages
         self._model = ReuseModel(max(min(4 * capacity_pages + 1024, 1 << 20), min(capacity_pages // 64, 1 << 24)))
-        self._ranked: dict[str | None, tuple[np.ndarray, int]] = {}  # rows, worst first, and the time of ranking
+        self._ranked: dict[Scope, tuple[np.ndarray, int]] = {}  # rows, worst first, and the time of ranking
 
     def remembers(self, keys: np.ndarray) -> np.ndarray:
         """Which keys were stored or used lately, evicted since or not."""
@@ -125,7 +126,7 @@ class Eviction:
         rows = rows[rows >= 0]
         self._catalog.superseded[rows] = True
         for scope, (ranked, ranked_at) in self._ranked.items():
-            inside = rows[self._catalog.groups_in(scope)[self._catalog.group[rows]]]
+            inside = rows[self._catalog.in_scope(scope, rows)]
             self._catalog.used_at[inside] = np.minimum(self._catalog.used_at[inside], ranked_at)
             self._ranked[scope] = np.concatenate([np.unique(inside), ranked[~np.isin(ranked, inside)]]), ranked_at
 
@@ -144,47 +145,48 @@ class Eviction:
             self.rank_anew()
 
     def victims(
-        self, pages: int, namespace: str | None = None, arena: int | None = None, spare: np.ndarray | None = None
+        self, pages: int, scope: Scope = EVERYTHING, arena: int | None = None, spare: np.ndarray | None = None
     ) -> np.ndarray:
         """The next rows to evict, which the caller must hide. None means that nothing can be evicted.
 
         They take at most one object more than `pages`, and may take less: call again until there is room. Among
         near equals, those in `arena` go first. Rows where the column `spare` is not zero are passed over.
+        Pins protect only from others: a narrower scope, which is over its own quota, gives up pinned rows too.
         """
-        ranked, ranked_at = self._still_ranked(namespace, spare)
+        ranked, ranked_at = self._still_ranked(scope, spare)
         if not len(ranked):
-            ranked, ranked_at = self._rank(pages, namespace, spare), self.clock
-        self._ranked[namespace] = ranked, ranked_at
+            ranked, ranked_at = self._rank(pages, scope, spare), self.clock
+        self._ranked[scope] = ranked, ranked_at
         if arena is not None and (local := self._catalog.arena[ranked] == arena).any():
             ranked = ranked[local]
         return self._catalog.first_reaching(ranked, pages)
 
     def prepare(self, pages: int) -> None:
         """Rank now if evicting so many pages would have to, so that `victims` need not."""
-        if self._catalog.pages(self._still_ranked(None, None)[0]).sum() < pages:
-            self._ranked[None] = self._rank(pages, None, None), self.clock
+        if self._catalog.pages(self._still_ranked(EVERYTHING, None)[0]).sum() < pages:
+            self._ranked[EVERYTHING] = self._rank(pages, EVERYTHING, None), self.clock
 
     def rank_anew(self) -> None:
         """Objects were lost out of turn, so those that needed them may be worth nothing now."""
         self._ranked.clear()
 
-    def _still_ranked(self, namespace: str | None, spare: np.ndarray | None) -> tuple[np.ndarray, int]:
-        ranked, ranked_at = self._ranked.get(namespace, (NO_ROWS, 0))
+    def _still_ranked(self, scope: Scope, spare: np.ndarray | None) -> tuple[np.ndarray, int]:
+        ranked, ranked_at = self._ranked.get(scope, (NO_ROWS, 0))
         catalog, kept = self._catalog, np.empty(len(ranked), np.int64)
         kept = kept[: _untouched(ranked, ranked_at, catalog.state, catalog.holds, catalog.used_at, kept)]
-        return kept[self._evictable(kept, spare)] if self.pinned or spare is not None else kept, ranked_at
+        return kept[self._evictable(kept, scope, spare)] if self.pinned or spare is not None else kept, ranked_at
 
-    def _evictable(self, rows: np.ndarray, spare: np.ndarray | None) -> np.ndarray:
+    def _evictable(self, rows: np.ndarray, scope: Scope, spare: np.ndarray | None) -> np.ndarray:
         catalog = self._catalog
         evictable = (catalog.state[rows] == VISIBLE) & (catalog.holds[rows] == 0)
-        if self.pinned:
+        if self.pinned and scope == EVERYTHING:
             evictable &= np.array([group.namespace not in self.pinned for group in catalog.groups])[catalog.group[rows]]
         return evictable if spare is None else evictable & (spare[rows] == 0)
 
-    def _rank(self, pages: int, namespace: str | None, spare: np.ndarray | None) -> np.ndarray:
+    def _rank(self, pages: int, scope: Scope, spare: np.ndarray | None) -> np.ndarray:
         catalog = self._catalog
-        rows = catalog.visible_rows(namespace)
-        evictable = self._evictable(rows, spare)
+        rows = catalog.rows_in(scope)
+        evictable = self._evictable(rows, scope, spare)
         if not evictable.any():
             return NO_ROWS
         worth, order = self._appraise(rows)

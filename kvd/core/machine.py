@@ -5,6 +5,8 @@ the tiers' I/O all come from outside.
 """
 
 import itertools
+import logging
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +15,9 @@ import numpy as np
 
 from kvd import protocol
 from kvd.core import tier as events
+from kvd.core.columns import NO_ROWS
 from kvd.core.eviction import Eviction
+from kvd.core.forgetting.bans import Bans
 from kvd.core.ram.namespaces import Namespaces
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.lookup import Survey
@@ -22,7 +26,9 @@ from kvd.core.requests.reservations import Batch, Reservations
 from kvd.core.requests.sessions import Call, Lease, Session, SessionGroup, block_keys, column, describe_groups, refusal
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import Message, Ok, ProtocolError, SegmentInfo
-from shm.headers import PAGE_BYTES
+from shm.headers import PAGE_BYTES, stored_at_s
+
+log = logging.getLogger(__name__)
 
 RESERVE_WAIT_S = 1.0
 MAX_CLIENTS = 1024
@@ -30,7 +36,7 @@ _DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not w
 _CHORES_S = 0.1
 _RANKING_DELAY_S = 0.002  # the thread that sends a store's last reply may be waiting for this one's core
 _WINDOW_BYTES = 128 << 20
-_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Ping)
+_NEVER_REFUSED = (protocol.Release, protocol.Commit, protocol.Invalid, protocol.Forgotten, protocol.Ping)
 
 
 class Machine:
@@ -41,12 +47,12 @@ class Machine:
         segments: list[SegmentInfo],
         random: np.random.Generator,
         tiers: Sequence[events.Tier] = (),
-        memory: Sequence[memoryview] = (),
         lease_timeout_s: float = 60.0,
+        wall_clock: Callable[[], float] = time.time,
     ) -> None:
         self.epoch = int(random.integers(1, 1 << 63))
         self.store, self.namespaces, self.segments = store, namespaces, segments
-        self.tiers, self.memory = tiers, memory
+        self.tiers, self.wall_clock = tiers, wall_clock
         self.counters = store.counters
         self.now_s = 0.0
         self.outbox: list[tuple[Call, Message]] = []
@@ -55,37 +61,38 @@ class Machine:
         self.sessions: dict[int, Session] = {}
         self.tickets = itertools.count(1)
         self.awaited: dict[int, Callable[[Any], None]] = {}  # what to do with the event that ends each ticket
-        self.reservations = Reservations(store, random)
-        self.levels = [WriteBehind(store, tier, memory, self.tickets) for tier in tiers]
+        self.reservations = Reservations(store, random, wall_clock)
+        self.bans = Bans()
+        self.has_work = False  # an erasure can go on at once
+        self.levels = [WriteBehind(store, tier, self.tickets) for tier in tiers]
         self.set_aside: dict[int, np.ndarray] = {}
-        self._survivors: dict[int, int] = {}
+        self.survivors: dict[int, int] = {}  # the last daemon's clients that have not said Hello, with their teams
         self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
-        self._promotions = Promotions(store, self.levels, memory, self.tickets)
+        self._promotions = Promotions(store, self.levels, self.bans, self.tickets)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._lease_timeout_s = lease_timeout_s
         self._chores_s = self._ranking_s = 0.0
-        for tier, namespace in itertools.product(tiers, sorted(store.eviction.pinned)):
-            tier.pin(namespace, True)
 
     def inherit(self, reservations: dict[int, np.ndarray], survivors: Mapping[int, int]) -> None:
         """Set aside the last daemon's reservations, by team, for the clients that outlived it, each with its team."""
-        self.set_aside, self._survivors = reservations, dict(survivors)
+        self.set_aside, self.survivors = reservations, dict(survivors)
         self._free_set_aside()
 
     def _free_set_aside(self) -> None:
-        for team in self.set_aside.keys() - set(self._survivors.values()):
+        for team in self.set_aside.keys() - set(self.survivors.values()):
             self.store.release(self.set_aside.pop(team))
 
     def client_gone(self, client: int) -> None:
         """The client's lock is free, so it copies no more."""
         self._drained(client)
+        self.bans.client_gone(client)
         if session := self.sessions.pop(client, None):
             self._end_all(session)
             if all(other.hello.team != session.hello.team for other in self.sessions.values()):
                 self.reservations.forget_team(session.hello.team)
 
     def _drained(self, client: int) -> None:
-        if self._survivors.pop(client, None) is not None:
+        if self.survivors.pop(client, None) is not None:
             self._free_set_aside()
 
     def _end_all(self, session: Session) -> None:
@@ -98,6 +105,14 @@ class Machine:
             self.reservations.end(session, request, self.now_s)
             session.unanswered.discard(request)
             session.replies.pop(request, None)
+
+    def take_back(self, rows: np.ndarray) -> None:
+        """Ends the leases on these rows, whose readers then fail validation, and the waits for late ranks."""
+        for session in self.sessions.values():
+            self._end(
+                session, [request for request, lease in session.leases.items() if np.isin(lease.rows, rows).any()]
+            )
+        self.reservations.stop_waiting(rows)
 
     def handle(self, call: Call, epoch: int, request: protocol.EngineRequest) -> None:
         self.now_s = call.began_s
@@ -140,8 +155,11 @@ class Machine:
         if call.client in self.sessions:
             self._end_all(self.sessions[call.client])
         arena = next((index for index, segment in enumerate(self.segments) if segment.node == hello.node), None)
-        session = Session(call.client, hello, groups, rule, arena, self.now_s, call.request)
+        session = Session(call.client, call.route, hello, groups, rule, arena, self.now_s, call.request)
         self.sessions[call.client] = session
+        self.bans.greeted(session)
+        for problem in filter(None, map(self.store.why_no_room, infos)):
+            log.warning("nothing can be stored for the namespace %r: %s", hello.namespace, problem)
         window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
         sizes = [spec.object_bytes for spec in specs]
         self._reply(call, session, protocol.Welcome(self.segments, window_bytes, sizes))
@@ -160,14 +178,16 @@ class Machine:
                 return self._search(call, session, survey, 0)
             case protocol.Fetch():
                 group = session.group(request.group)
-                self._promotions.open(call, session, group, group.object_keys(block_keys(request.keys)))
+                self._promotions.open(
+                    call, session, group, group.object_keys(block_keys(request.keys)), request.partial
+                )
                 return session.unanswered.add(call.request)
             case protocol.Reserve():
                 self._reserving.append((call, session, Batch.parse(session, request)))
                 session.unanswered.add(call.request)
                 return self._place_reservations()
             case protocol.Commit():
-                reply = self._stored(self.reservations.commit(session, request, self.now_s))
+                reply = self._commit(session, request)
                 session.replies.pop(request.reservation, None)
             case protocol.Release():
                 self._end(session, request.requests)
@@ -177,20 +197,30 @@ class Machine:
                 keys = session.group(request.group).object_keys(block_keys(request.keys))
                 for holder in self._holders:
                     holder.supersede(keys)
+            case protocol.Forgotten():
+                self.bans.confirm(session.client, request.notice)
             case protocol.Touch():
                 self._touch(session.group(request.group), request)
         self._reply(call, session, reply)
 
-    def _stored(self, rows: np.ndarray) -> protocol.Committed:
-        """A client has made these objects of one group visible."""
+    def _commit(self, session: Session, request: protocol.Commit) -> protocol.Committed:
+        catalog = self.store.catalog
+        if reservation := session.reservations.get(request.reservation):
+            row = reservation.rows[0]
+            if self._is_banned(session, int(catalog.tenant[row]), stored_at_s(int(catalog.generation[row]))):
+                self.reservations.end(session, request.reservation, self.now_s)
+                return protocol.Committed(0)
+        rows = self.reservations.commit(session, request, self.now_s)
         self._ranking_s = self.now_s + _RANKING_DELAY_S
         if len(rows):
-            catalog = self.store.catalog
             self.counters["stored_objects"] += len(rows)
             self.counters["stored_bytes"] += len(rows) * catalog.groups[catalog.group[rows[0]]].object_bytes
         for level in self.levels:
             level.add(rows)
         return protocol.Committed(len(rows))
+
+    def _is_banned(self, session: Session, label: int, time_s: int) -> bool:
+        return self.bans.applies(session.hello.namespace, label, time_s, session.client)
 
     def _search(self, call: Call, session: Session, survey: Survey, level: int) -> None:
         """Ask the tiers from `level` on, then answer."""
@@ -198,7 +228,7 @@ class Machine:
             self.outbox.append((call, protocol.Error("not_found", "the lookup was released before its answer")))
             return
         survey.match(self.store.catalog)
-        if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code)):
+        if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code, self.store)):
             found, rows = survey.answer(self.store)
             self._grant(call, session, rows, found)
             if survey.request.count:
@@ -259,7 +289,10 @@ class Machine:
         while self._reserving:
             call, session, batch = self._reserving[0]
             reply: protocol.Reserved | None = protocol.Reserved(protocol.Objects())
-            if call.request in session.unanswered:
+            if self._is_banned(session, batch.label, int(self.wall_clock())):
+                everything = np.arange(len(batch.keys), dtype=np.int32)
+                reply = protocol.Reserved(protocol.Objects(), len(everything), everything.tobytes())
+            elif call.request in session.unanswered:
                 patient = self.now_s - call.began_s < RESERVE_WAIT_S
                 reply = self.reservations.reserve(session, call.request, batch, self._unsaved(), patient)
             if reply is None:
@@ -270,7 +303,7 @@ class Machine:
     @property
     def idle_s(self) -> float:
         """How long `advance` can wait if nothing happens."""
-        if any(level.ready for level in self.levels):
+        if self.has_work or any(level.ready for level in self.levels):
             return 0
         return _RANKING_DELAY_S if self.now_s < self._ranking_s else _CHORES_S
 
@@ -313,14 +346,17 @@ class Machine:
             return
         for window in self._promotions.advance(self.now_s, self._unsaved):
             indices = np.flatnonzero(window.rows >= 0)
-            if window.call.request not in window.session.unanswered:
+            postponed = window.unplaced if window.wanted and window.postpones else NO_ROWS
+            if not window.wanted:
                 self.store.release(window.rows[indices])
                 indices = indices[:0]
             else:
-                self.counters["fetch_misses"] += len(window.rows) - len(indices)
+                self.counters["fetch_misses"] += len(window.rows) - len(indices) - len(postponed)
             rows = window.rows[indices]
             leased = self.store.describe(window.group.info, indices, rows)
-            self._grant(window.call, window.session, rows, protocol.Fetched(leased))
+            self._grant(
+                window.call, window.session, rows, protocol.Fetched(leased, postponed.astype(np.int32).tobytes())
+            )
 
     def _do_chores(self) -> None:
         oldest_s = self.now_s - self._lease_timeout_s
@@ -330,6 +366,6 @@ class Machine:
             self._end(session, overdue)
         self.reservations.expire(self.now_s)
         self.store.eviction.now_s = self.now_s
-        for namespace in self.store.quota_bytes:  # objects that were leased when it was set
-            self.store.fit_quota(namespace)
+        for scope in self.store.quota_bytes:  # objects that were leased when it was set, or that a tenant has fetched
+            self.store.fit_quota(scope, spare=self._unsaved())
         self.store.save_hints()

@@ -1,7 +1,7 @@
 """Copies committed objects to one tier below RAM, in the order of their commits."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from kvd.core.catalog import VISIBLE
 from kvd.core.columns import grown
 from kvd.core.ram.store import RamStore
 from kvd.core.tier import Tier, Written
-from kvd.protocol import DISK
+from kvd.protocol import DISK, TIER_NAMES
 
 _SAVED, _QUEUED, _WRITING = range(3)
 _WRITES_PER_TURN = 64  # requests get their turn in between
@@ -18,17 +18,29 @@ _CHUNK_ROWS = 256
 
 
 class WriteBehind:
-    def __init__(self, store: RamStore, tier: Tier, memory: Sequence[memoryview], tickets: Iterator[int]) -> None:
+    def __init__(self, store: RamStore, tier: Tier, tickets: Iterator[int]) -> None:
         self.tier = tier
         self.progress_s = 0.0  # when the tier last finished a write, or had none to do
-        self._store, self._memory, self._tickets = store, memory, tickets
+        self._store, self._tickets = store, tickets
         self._state = np.zeros(0, np.uint8)
         self._failed = np.zeros(0, bool)
         self._queue: deque[np.ndarray] = deque()  # may name rows that have been evicted or saved since
         self._queued = 0
         self._writing: dict[int, int] = {}
         self._retried_s = 0.0
+        self._loss_counter = f"unwritten_objects_{TIER_NAMES[tier.code]}"
+        store.on_eviction.append(self.count_losses)
         self.catch_up()
+
+    @property
+    def losses(self) -> int:
+        """How many objects have left RAM before this tier had them."""
+        return self._store.counters[self._loss_counter]
+
+    def count_losses(self, rows: np.ndarray) -> None:
+        """These visible objects are about to leave RAM."""
+        unwritten = (self.unsaved[rows] == _QUEUED) | self._failed[rows]
+        self._store.counters[self._loss_counter] += int(np.count_nonzero(unwritten))
 
     def catch_up(self) -> None:
         """Queue all that the tier may lack, heads first. A server is not asked now: it skips what it has."""
@@ -92,7 +104,7 @@ class WriteBehind:
                 self._store.hold(rows[:1])
                 self._state[row] = _WRITING
                 self._writing[ticket] = row
-                self.tier.write(ticket, *self._store.view(row, self._memory))
+                self.tier.write(ticket, *self._store.view(row))
 
     def written(self, event: Written, now_s: float) -> None:
         rows = np.array([self._writing.pop(event.ticket)])

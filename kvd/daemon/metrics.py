@@ -14,7 +14,7 @@ from kvd.settings import Settings
 
 Snapshot = Callable[[], tuple[Status, list[NamespaceInfo]]]
 
-_LABELLED = {"hit_blocks": "tier", "miss_blocks": "cause", "promoted_objects": "tier"}
+_LABELLED = {"hit_blocks": "tier", "miss_blocks": "cause", "promoted_objects": "tier", "unwritten_objects": "tier"}
 _GAUGES = ("payload_bytes", "locked_bytes", "clients", "leases", "leased_objects", "reserved_objects")
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 5)
 

@@ -59,9 +59,9 @@ class Server:
         self._entrances = [protocol.socket_path(self._directory), self._directory / CLIENTS]
         self._entrances += [segment.path for segment in segments]
         self._liveness = Liveness(self._directory)
-        self._machine = self._recover(self._open_tiers(settings, stack), settings.lease_timeout_s)
+        self._machine = self._recover(self._open_tiers(settings, stack), settings)
         self._background = stack.enter_context(ThreadPoolExecutor(1, "kvd-verify"))
-        self._admin = Admin(self._machine, self._in_background)
+        self._admin = Admin(self._machine, self._in_background, settings.max_age_s)
         self._state_lock = threading.Lock()  # the metrics' thread reads the state between two requests
         self._observe: Callable[[str, float], None] | None = None
         if settings.metrics_port is not None:
@@ -81,18 +81,19 @@ class Server:
             stack.callback(tier.close)
         return tiers
 
-    def _recover(self, tiers: list[Tier], lease_timeout_s: float) -> Machine:
+    def _recover(self, tiers: list[Tier], settings: Settings) -> Machine:
         directory, segments = self._directory, self._segments
         table = HeaderTable(FileArea(directory / HEADERS), FileArea(directory / CELLS))
         table.ensure(_FIRST_RECORDS, _FIRST_RECORDS)
-        store = RamStore(table, [segment.size_bytes // PAGE_BYTES for segment in segments])
-        namespaces = Namespaces(store, load_entries(directory), functools.partial(save_entries, directory))
+        memory = [segment.memory for segment in segments]
+        store = RamStore(table, [segment.size_bytes // PAGE_BYTES for segment in segments], memory)
+        save = functools.partial(save_entries, directory)
+        namespaces = Namespaces(store, load_entries(directory), save, tiers, settings.presets)
         reservations = recover(store, [segment.kept_bytes // PAGE_BYTES for segment in segments])
         if damaged := store.counters["damaged_headers"]:
             log.warning("dropped %d objects whose headers were damaged", damaged)
         infos = [protocol.SegmentInfo(segment.path.name, segment.size_bytes, segment.node) for segment in segments]
-        memory = [segment.memory for segment in segments]
-        machine = Machine(store, namespaces, infos, np.random.default_rng(), tiers, memory, lease_timeout_s)
+        machine = Machine(store, namespaces, infos, np.random.default_rng(), tiers, settings.lease_timeout_s)
         machine.inherit(reservations, self._liveness.adopt())
         return machine
 
@@ -208,7 +209,7 @@ class Server:
             protocol.encode_into(self._frame, Envelope(machine.epoch, call.client, call.request), reply)
             self._socket.send(call.route, _MORE)
             self._socket.send(self._frame)
-            if self._observe:
+            if self._observe and not isinstance(reply, protocol.Forget):
                 self._observe(call.kind, time.monotonic() - call.began_s)
         machine.outbox.clear()
 

@@ -28,6 +28,10 @@ REQUESTS = [
     protocol.Invalid(0, CHAIN, bytes(24)),
     protocol.Supersede(1, CHAIN),
     protocol.Evict("space"),
+    protocol.EvictTenant(7),
+    protocol.SetTenantQuota(7, 1 << 16),
+    protocol.ListTenants(),
+    protocol.Forgotten(1),
     protocol.Pin("space"),
     protocol.SetQuota("space", 1 << 20),
     protocol.Verify(),
@@ -64,7 +68,9 @@ def test_fuzzed_requests_each_get_one_reply_and_leak_nothing():
             continue
         rig.deliver(envelope, message)
         reply = client.wait(request)
-        assert protocol.decode_reply(protocol.encode(envelope, reply)) == (envelope, reply) and not rig.machine.outbox
+        assert protocol.decode_reply(protocol.encode(envelope, reply)) == (envelope, reply)
+        assert all(isinstance(notice, protocol.Forget) for _, notice in rig.machine.outbox)
+        rig.machine.outbox.clear()
         served += not isinstance(reply, protocol.Error)
     client.die()
     rig.audit(idle=True)

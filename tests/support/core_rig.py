@@ -1,6 +1,7 @@
 """The daemon's core over plain memory, with a clock that the test moves."""
 
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 
@@ -26,7 +27,18 @@ def _at_once(work):
 
 
 class Rig:
-    def __init__(self, pages=256, segments=1, seed=0, open_tiers=list, table=HeaderTable, payload=True):
+    def __init__(
+        self,
+        pages=256,
+        segments=1,
+        seed=0,
+        open_tiers=list,
+        table=HeaderTable,
+        payload=True,
+        presets=None,
+        max_age_s=None,
+    ):
+        self.presets, self.max_age_s = presets, max_age_s
         self.pages, self.open_tiers, self.table = [pages] * segments, open_tiers, table
         self.memory = [memoryview(bytearray(pages * PAGE_BYTES * payload)) for _ in range(segments)]
         self.areas, self.entries = (MemoryArea(), MemoryArea()), []
@@ -35,15 +47,29 @@ class Rig:
 
     def restart(self, survivors=(), grow=True):
         """As after `kill -9`. `survivors` are the clients that still live."""
-        self.store = RamStore(self.table(*self.areas), self.pages)
-        namespaces = Namespaces(self.store, self.entries, lambda entries: setattr(self, "entries", entries))
+        self.store = RamStore(self.table(*self.areas), self.pages, self.memory)
+        tiers = self.open_tiers()
+        namespaces = Namespaces(
+            self.store, self.entries, partial(setattr, self, "entries"), tiers, self.presets, self.wall_clock
+        )
         reservations = recover(self.store, self.pages)
         for segment, pages in enumerate(self.pages if grow else ()):
             self.store.extend(segment, pages)
         infos = [protocol.SegmentInfo(f"segment-{n}", pages * PAGE_BYTES, n) for n, pages in enumerate(self.pages)]
-        self.machine = Machine(self.store, namespaces, infos, self.random, self.open_tiers(), self.memory)
+        self.machine = Machine(self.store, namespaces, infos, self.random, tiers, wall_clock=self.wall_clock)
+        self.machine.now_s = self.now_s
         self.machine.inherit(reservations, {client.client: client.team for client in survivors})
-        self.admin = Admin(self.machine, _at_once)
+        self.admin = Admin(self.machine, _at_once, self.max_age_s)
+
+    def reboot(self):
+        """Only the tiers below RAM last."""
+        for segment in self.memory:
+            segment[:] = bytes(len(segment))
+        self.areas, self.entries = (MemoryArea(), MemoryArea()), []
+        self.restart()
+
+    def wall_clock(self):
+        return 1_800_000_000 + self.now_s
 
     def deliver(self, envelope, request):
         call = Call(b"", envelope.client, envelope.request, type(request).__name__, self.now_s)
@@ -88,6 +114,8 @@ class Rig:
         assert (holds >= (state == HIDDEN)).all() and not holds[state == FREE].any()
         recorded, damaged = store.table.scan()
         assert not damaged and set(visible.tolist()) <= set(recorded.tolist()) <= set(rows.tolist())
+        for scope in store.quota_bytes:
+            assert store.used_pages(scope) == catalog.pages(rows[catalog.in_scope(scope, rows)]).sum()
         if idle:
             assert not holds.any() and not len(self.machine.reservations) and not self.machine.set_aside
 

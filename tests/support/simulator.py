@@ -278,7 +278,7 @@ class World:
             self.disk.audit()
         self.seen["evicted"] += rig.store.counters["evicted_objects"]
         for row in [] if self.faulty else rig.store.catalog.visible_rows().tolist():
-            header, pages = rig.store.view(row, rig.memory)
+            header, pages = rig.store.view(row)
             size_bytes = header.group.object_bytes
             assert b"".join(pages)[:size_bytes] == content(header.key, size_bytes), "an object was overwritten"
 

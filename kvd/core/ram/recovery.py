@@ -9,6 +9,7 @@ from kvd.core.ram.details import SEGMENT_SHIFT, cells_for
 from kvd.core.ram.store import ALGORITHM, RamStore, group_word
 from kvd.core.reuse import COHORTS
 from kvd.core.space import gaps
+from kvd.tenants import UNLABELLED
 from shm.table import COMMITTED, RESERVED
 
 
@@ -34,6 +35,7 @@ def recover(store: RamStore, kept_pages: Sequence[int]) -> dict[int, np.ndarray]
         stop = int((used[:, 0] + used[:, 1]).max(initial=start))
         space.release(gaps(used, start, stop))
         store.usable_pages[segment] = stop - start
+    store.suspect(kept_pages)
 
     catalog.numbers = RowNumbers(_mask(rows))
     catalog.fill(rows, group=groups, holds=1)
@@ -48,12 +50,15 @@ def recover(store: RamStore, kept_pages: Sequence[int]) -> dict[int, np.ndarray]
     store.eviction.clock = int(catalog.used_at.max(initial=0))
 
     committed = records["state"][rows] == COMMITTED
+    catalog.tenant[rows[committed]] = records["owner"][rows[committed]]
+    store.zero_padding(rows[committed & (catalog.tenant[rows] == UNLABELLED)])  # The first release did not.
+    store.set_quotas(store.quota_bytes)
     catalog.publish(rows[committed])
     store.release(rows[committed])
     store.counters["recovered_objects"] = len(catalog)
     store.counters["damaged_headers"] = damaged + len(whole) - len(rows)
     reserved = rows[~committed]
-    teams = records["team"][reserved]
+    teams = records["owner"][reserved]
     return {team: reserved[teams == team] for team in np.unique(teams).tolist()}
 
 

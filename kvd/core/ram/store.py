@@ -4,18 +4,22 @@ Whoever reads or writes an object's bytes holds its row. A row that is not visib
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numba
 import numpy as np
 
 from kvd.core.catalog import HIDDEN, VISIBLE, Catalog
-from kvd.core.columns import NO_ROWS
+from kvd.core.columns import NO_ROWS, grown
 from kvd.core.eviction import Eviction
 from kvd.core.ram.details import SEGMENT_SHIFT, Details, cells_needed
+from kvd.core.ram.wiping import Wiper
 from kvd.core.space import FreeSpace, cut
 from kvd.protocol import Objects
+from kvd.scope import EVERYTHING, Scope
+from kvd.sizes import format_size
+from kvd.tenants import NO_TENANT, tenants_of
 from shm.headers import PAGE_BYTES, GroupInfo, Header
 from shm.table import COMMITTED, RESERVED, Columns, HeaderTable
 
@@ -43,8 +47,8 @@ def group_word(group: GroupInfo) -> int:
 
 
 class RamStore:
-    def __init__(self, table: HeaderTable, segment_pages: Sequence[int]) -> None:
-        self.table = table
+    def __init__(self, table: HeaderTable, segment_pages: Sequence[int], memory: Sequence[memoryview]) -> None:
+        self.table, self.memory = table, memory
         self.segment_pages = list(segment_pages)
         self.capacity_pages = sum(segment_pages)
         self.usable_pages = [0] * len(segment_pages)  # the rest of each segment is still being reserved
@@ -52,7 +56,14 @@ class RamStore:
         self.catalog = Catalog()
         self.details = Details()
         self.eviction = Eviction(self.catalog, self.capacity_pages)
-        self.quota_bytes: dict[str, int] = {}
+        self.quota_bytes: dict[Scope, int] = {}  # each scope is one namespace or one tenant
+        self.wiper = Wiper(memory, self.spaces, segment_pages)
+        self.wiping = 0  # while it is not 0, hidden rows are zeroed as they come free
+        self.allocations = 0
+        self.on_eviction: list[Callable[[np.ndarray], None]] = []  # told of rows that are about to make room
+        self._allocation = np.zeros(0, np.int64)  # by row: the value of `allocations` that it was made under
+        self._inherited_pages = [0] * len(segment_pages)
+        self._tenant_pages: dict[int, int] = {}  # of the tenants that have a quota
         self.counters: Counter[str] = Counter()
         self._next_hint = 0
         self._requested_pages = 0  # since `prepare_eviction`
@@ -74,21 +85,70 @@ class RamStore:
             self.spaces[segment].release(np.array([[segment << SEGMENT_SHIFT | start, usable_pages - start]]))
             self.usable_pages[segment] = usable_pages
 
-    def used_pages(self, namespace: str) -> int:
-        catalog = self.catalog
-        return int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(namespace)].sum())
+    def suspect(self, inherited_pages: Sequence[int]) -> None:
+        """So many pages of each segment may hold anything that an earlier daemon was given."""
+        self._inherited_pages = list(inherited_pages)
+        for segment, pages in enumerate(inherited_pages):
+            self.wiper.residues[segment].mark(np.array([[segment << SEGMENT_SHIFT, pages]]))
 
-    def make_room(self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None) -> int:
+    @property
+    def has_unswept_growth(self) -> bool:
+        """Whether pages of an earlier daemon are not in the free space yet, so that a sweep would miss them."""
+        return any(map(int.__lt__, self.usable_pages, self._inherited_pages))
+
+    def set_quotas(self, quota_bytes: Mapping[Scope, int]) -> None:
+        self.quota_bytes = dict(quota_bytes)
+        self._tenant_pages = {scope.tenant: 0 for scope in quota_bytes if scope.tenant is not None}
+        if self._tenant_pages:
+            self._charge(np.concatenate([self.catalog.visible_rows(), self.catalog.hidden_rows()]), 1)
+
+    def used_pages(self, scope: Scope) -> int:
+        """Of a namespace, or of a tenant that has a quota."""
+        if scope.tenant is not None:
+            return self._tenant_pages[scope.tenant]
+        catalog = self.catalog
+        return int((catalog.group_rows * catalog.group_pages)[catalog.groups_in(scope)].sum())
+
+    def _quotas_over(self, group: GroupInfo, label: int) -> list[Scope]:
+        if not self.quota_bytes:
+            return []
+        scopes = [Scope(group.namespace), *(Scope(tenant=tenant) for tenant in sorted(tenants_of(label)))]
+        return [scope for scope in scopes if scope in self.quota_bytes]
+
+    def _pinned_pages(self) -> int:
+        return sum(self.used_pages(Scope(namespace)) for namespace in self.eviction.pinned)
+
+    def why_no_room(self, group: GroupInfo, label: int = NO_TENANT) -> str:
+        """Why no waiting would make room for one object, or "" if it would."""
+        scopes = self._quotas_over(group, label)
+        spare_pages = {scope: self.quota_bytes[scope] // PAGE_BYTES - group.pages for scope in scopes}
+        if group.pages > self.capacity_pages:
+            cause = f"the whole pool has {format_size(self.capacity_pages * PAGE_BYTES)}; give kvd more RAM"
+        elif small := [scope for scope in scopes if spare_pages[scope] < 0]:
+            owner = "tenant" if small[0].namespace is None else "namespace"
+            cause = f"its {owner}'s quota is {format_size(self.quota_bytes[small[0]])}"
+        elif group.pages > self.capacity_pages - self._pinned_pages() and not (
+            # At a quota, room is made among the scope's own objects, pinned or not.
+            any(self.used_pages(scope) > spare_pages[scope] for scope in scopes)
+        ):
+            cause = "pinned objects fill the pool"
+        else:
+            return ""
+        return f"an object of the group {group.name!r} has {format_size(group.pages * PAGE_BYTES)}, but {cause}"
+
+    def make_room(
+        self, group: GroupInfo, count: int, arena: int | None, spare: np.ndarray | None = None, label: int = NO_TENANT
+    ) -> int:
         """Evict for `count` new objects, and return how many of them fit. See `Eviction.victims` for `spare`."""
-        unpinned_pages = sum(self.usable_pages) - sum(map(self.used_pages, self.eviction.pinned))
-        count = min(count, unpinned_pages // group.pages)
-        if group.namespace in self.quota_bytes:
-            count = min(count, self.quota_bytes[group.namespace] // PAGE_BYTES // group.pages)
-            count = min(count, max(self.fit_quota(group.namespace, count * group.pages, spare), 0) // group.pages)
+        scopes = self._quotas_over(group, label)
+        count = min([count, *(self.quota_bytes[scope] // PAGE_BYTES // group.pages for scope in scopes)])
+        for scope in scopes:
+            count = min(count, max(self.fit_quota(scope, count * group.pages, spare), 0) // group.pages)
+        count = min(count, (sum(self.usable_pages) - self._pinned_pages()) // group.pages)
         pages = count * group.pages
         self._requested_pages += pages
         self._last_arena = arena
-        while (short := self._shortfall(pages)) > 0 and self._evict(short, None, arena, spare):
+        while (short := self._shortfall(pages)) > 0 and self._evict(short, EVERYTHING, arena, spare):
             pass
         return min(count, self.free_pages // group.pages)
 
@@ -114,13 +174,13 @@ class RamStore:
         self.eviction.prepare(pages + pages // 2)  # holes that are too small take more victims
         headroom_pages = min(pages, _HEADROOM_PAGES) if self.capacity_pages >= _HEADROOM_POOL_PAGES else 0
         while headroom_pages > 0 and (short := self._shortfall(headroom_pages)) > 0:
-            if not self._evict(short, None, self._last_arena, spare, used_by):
+            if not self._evict(short, EVERYTHING, self._last_arena, spare, used_by):
                 return
 
-    def fit_quota(self, namespace: str, more_pages: int = 0, spare: np.ndarray | None = None) -> int:
-        """Evict until the namespace has room for so much more, if that can be done. Returns the room that it has."""
-        while (room := self.quota_bytes[namespace] // PAGE_BYTES - self.used_pages(namespace)) < more_pages:
-            if not self._evict(more_pages - room, namespace, None, spare):
+    def fit_quota(self, scope: Scope, more_pages: int = 0, spare: np.ndarray | None = None) -> int:
+        """Evict until the scope has room for so much more, if that can be done. Returns the room that it has."""
+        while (room := self.quota_bytes[scope] // PAGE_BYTES - self.used_pages(scope)) < more_pages:
+            if not self._evict(more_pages - room, scope, None, spare):
                 break
         return room
 
@@ -129,13 +189,15 @@ class RamStore:
         return pages - max(in_large_holes, self.free_pages - self.capacity_pages // _SLACK_SHARE)
 
     def _evict(
-        self, pages: int, namespace: str | None, arena: int | None, spare: np.ndarray | None, used_by: int | None = None
+        self, pages: int, scope: Scope, arena: int | None, spare: np.ndarray | None, used_by: int | None = None
     ) -> bool:
         """With `used_by`, evicts nothing if a victim was used after that time."""
-        rows = self.eviction.victims(pages, namespace, arena if len(self.spaces) > 1 else None, spare)
+        rows = self.eviction.victims(pages, scope, arena if len(self.spaces) > 1 else None, spare)
         if used_by is not None and (self.catalog.used_at[rows] > used_by).any():
             return False
         free_pages = self.free_pages
+        for listener in self.on_eviction:
+            listener(rows)
         self.catalog.hide(rows)
         self._free(rows)
         self.counters["evicted_objects"] += len(rows)
@@ -152,13 +214,35 @@ class RamStore:
         except OSError:
             self.counters["table_full"] += 1
             self._release_space(extents)
-            self._evict(count * group.pages, None, None, None)  # so that the next try finds free records
+            self._evict(count * group.pages, EVERYTHING, None, None)  # so that the next try finds free records
             return NO_ROWS
         arenas = extents[counts.cumsum() - counts, 0] >> SEGMENT_SHIFT if len(self.spaces) > 1 else 0
         rows = self.catalog.add(count, group=group_id, holds=1, arena=arenas, **columns)
         self.details.grow(self.catalog.numbers.end)
         self.details.add(rows, group.parts, counts, extents)
+        self.allocations += 1
+        self._allocation = grown(self._allocation, self.catalog.numbers.end)
+        self._allocation[rows] = self.allocations
+        self._charge(rows, 1)
         return rows
+
+    def label(self, rows: np.ndarray, labels: np.ndarray) -> None:
+        """Gives hidden rows their tenants, where those were not known when the rows were made."""
+        self._charge(rows, -1)
+        self.catalog.tenant[rows] = labels
+        self._charge(rows, 1)
+
+    def _charge(self, rows: np.ndarray, sign: int) -> None:
+        if self._tenant_pages:
+            labels, places = np.unique(self.catalog.tenant[rows], return_inverse=True)
+            for label, pages in zip(labels.tolist(), np.bincount(places, self.catalog.pages(rows)), strict=True):
+                for tenant in tenants_of(label) & self._tenant_pages.keys():
+                    self._tenant_pages[tenant] += sign * int(pages)
+
+    def still_hidden(self, rows: np.ndarray, allocations: int) -> np.ndarray:
+        """Those of the rows that are hidden, and have not been made anew since `allocations` had that value."""
+        self._allocation = grown(self._allocation, self.catalog.numbers.end)
+        return rows[(self.catalog.state[rows] == HIDDEN) & (self._allocation[rows] <= allocations)]
 
     def _take(self, pages: int, arena: int | None) -> np.ndarray:
         least, home = min(pages, _PIECE_PAGES), None if arena is None else self.spaces[arena]
@@ -173,7 +257,7 @@ class RamStore:
 
     def record_reservation(self, rows: np.ndarray, team: int) -> None:
         """Keeps the space from others after a restart, since the team may still be writing to it."""
-        self._write_records(rows, RESERVED, team)
+        self._write_records(rows, RESERVED, np.full(len(rows), team, np.uint64))
 
     def commit(self, rows: np.ndarray, checksums: np.ndarray) -> np.ndarray:
         """Publish hidden rows of one group, and return those that were the first under their keys.
@@ -183,10 +267,17 @@ class RamStore:
         self.details.set_checksums(rows, checksums)
         rows = rows[self.catalog.publish(rows)]
         if len(rows):
-            self._write_records(rows, COMMITTED, 0)
+            self.zero_padding(rows)
+            self._write_records(rows, COMMITTED, self.catalog.tenant[rows])
             self.hold(rows)
             self._unadmitted.append(rows)
         return rows
+
+    def zero_padding(self, rows: np.ndarray) -> None:
+        for group, members in self.by_group(rows):
+            if padding_bytes := -group.object_bytes % PAGE_BYTES:
+                _, counts, extents = self.details.read(members, group.parts)
+                self.wiper.zero_padding(extents[counts.cumsum() - 1], padding_bytes)
 
     def admit_commits(self) -> None:
         """Tell eviction of the objects committed since the last call."""
@@ -196,13 +287,13 @@ class RamStore:
             self.release(rows)
         self._unadmitted.clear()
 
-    def _write_records(self, rows: np.ndarray, state: int, team: int) -> None:
+    def _write_records(self, rows: np.ndarray, state: int, owners: np.ndarray) -> None:
         catalog, details = self.catalog, self.details
         columns = Columns(
             *(catalog.key, catalog.parent, catalog.generation, catalog.block, catalog.priority),
             *(details.first_cell, details.word_count, details.cells),
         )
-        self.table.write(rows, columns, group_word(catalog.groups[catalog.group[rows[0]]]), team, state, ALGORITHM)
+        self.table.write(rows, owners, columns, group_word(catalog.groups[catalog.group[rows[0]]]), state, ALGORITHM)
 
     def _hints(self, rows: np.ndarray | slice) -> np.ndarray:
         catalog = self.catalog
@@ -222,7 +313,7 @@ class RamStore:
     def release(self, rows: np.ndarray) -> None:
         catalog = self.catalog
         if _add_holds(catalog.holds, catalog.state, rows, -1):
-            self._free(np.unique(rows[(catalog.state[rows] == HIDDEN) & (catalog.holds[rows] == 0)]))
+            self._free(np.unique(rows[(catalog.state[rows] == HIDDEN) & (catalog.holds[rows] == 0)]), self.wiping > 0)
 
     def drop(self, rows: np.ndarray) -> None:
         """Forget visible objects. The space of those that are held comes free with their last release."""
@@ -233,17 +324,23 @@ class RamStore:
         self.table.erase(rows)
         self._free(rows[self.catalog.holds[rows] == 0])
 
-    def _free(self, rows: np.ndarray) -> None:
+    def _free(self, rows: np.ndarray, zero: bool = False) -> None:
         """The rows are distinct, hidden and not held."""
         self.table.erase(rows)
         for group, members in self.by_group(rows):
-            self._release_space(self.details.read(members, group.parts)[2])
+            extents = self.details.read(members, group.parts)[2]
+            if zero:
+                self.wiper.zero(extents)
+            self._release_space(extents)
+        self._charge(rows, -1)
         self.details.remove(rows)
         self.catalog.remove(rows)
 
     def _release_space(self, extents: np.ndarray) -> None:
         for segment, space in enumerate(self.spaces):
-            space.release(extents[extents[:, 0] >> SEGMENT_SHIFT == segment] if len(self.spaces) > 1 else extents)
+            own = extents[extents[:, 0] >> SEGMENT_SHIFT == segment] if len(self.spaces) > 1 else extents
+            space.release(own)
+            self.wiper.residues[segment].mark(own)
 
     def by_group(self, rows: np.ndarray) -> Iterator[tuple[GroupInfo, np.ndarray]]:
         groups = self.catalog.group[rows]
@@ -260,12 +357,12 @@ class RamStore:
             objects.checksums = objects.checksums[:0]
         return objects
 
-    def view(self, row: int, memory: Sequence[memoryview]) -> tuple[Header, list[memoryview]]:
-        """One object's header, and its pages in the segments' `memory`."""
+    def view(self, row: int) -> tuple[Header, list[memoryview]]:
+        """One object's header, and its pages."""
         catalog = self.catalog
         group = catalog.groups[catalog.group[row]]
         checksums, _, spans = self.details.read(np.array([row]), group.parts, 0)
         keys = catalog.key[row].tobytes(), catalog.parent[row].tobytes()
         numbers = int(catalog.generation[row]), int(catalog.block[row]), int(catalog.priority[row])
-        pages = [memory[segment][start : start + size] for segment, start, size in spans.tolist()]
-        return Header(group, *keys, *numbers, checksums.tobytes(), ALGORITHM), pages
+        pages = [self.memory[segment][start : start + size] for segment, start, size in spans.tolist()]
+        return Header(group, *keys, *numbers, checksums.tobytes(), ALGORITHM, int(catalog.tenant[row])), pages

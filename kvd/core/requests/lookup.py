@@ -107,11 +107,15 @@ class Survey:
         self.longest = int(self._positions[-1]) if len(self._positions) else 0
         self.hit_blocks = self.longest * self._rule.blocks_per_position[self._counted]
 
-    def worth_asking(self, tier: int) -> np.ndarray:
+    def worth_asking(self, tier: int, store: RamStore) -> np.ndarray:
         """Indices into `keys`. A disk answers at once; a server is asked only for what could make the hit longer."""
+        wanted = self.tiers == NOWHERE
+        for group, span in zip(self.groups, self._spans, strict=True):
+            if store.why_no_room(group.info):  # Nothing could be fetched, so a hit would only delay the miss.
+                wanted[span] &= self.held[span]
         if tier == protocol.DISK:
-            return np.flatnonzero(self.tiers == NOWHERE)
-        wanted = (self.tiers == NOWHERE) & ~self.held
+            return np.flatnonzero(wanted)
+        wanted &= ~self.held
         for index, (group, span) in enumerate(zip(self.groups, self._chains, strict=True)):
             if self.hit_blocks >= self.blocks:
                 wanted[span] = False

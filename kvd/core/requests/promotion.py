@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kvd.core.catalog import as_keys
+from kvd.core.forgetting.bans import Bans
 from kvd.core.ram.store import ALGORITHM, RamStore
 from kvd.core.requests.sessions import Call, Session, SessionGroup
 from kvd.core.tier import Read
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import TIER_NAMES
-from shm.headers import Header
+from shm.headers import Header, stored_at_s
 
 ROOM_WAIT_S = 2.0
 FETCH_WAIT_S = 5.0
@@ -27,6 +28,7 @@ class Window:
     keys: np.ndarray
     rows: np.ndarray  # held where the object has arrived, else -1
     unplaced: np.ndarray  # the indices that still wait for room
+    partial: bool  # the client asks again for what is unplaced
     reading: int = 0
     arrived: int = 0  # of those, how many only wait to be published
     answered: bool = False
@@ -34,6 +36,10 @@ class Window:
     @property
     def wanted(self) -> bool:
         return self.call.request in self.session.unanswered
+
+    @property
+    def postpones(self) -> bool:
+        return self.partial and bool((self.rows >= 0).any())
 
     def is_given_up(self, now_s: float) -> bool:
         return not self.wanted or now_s - self.call.began_s > FETCH_WAIT_S
@@ -53,10 +59,8 @@ class _Promotion:
 
 
 class Promotions:
-    def __init__(
-        self, store: RamStore, levels: Sequence[WriteBehind], memory: Sequence[memoryview], tickets: Iterator[int]
-    ) -> None:
-        self._store, self._levels, self._memory, self._tickets = store, levels, memory, tickets
+    def __init__(self, store: RamStore, levels: Sequence[WriteBehind], bans: Bans, tickets: Iterator[int]) -> None:
+        self._store, self._levels, self._bans, self._tickets = store, levels, bans, tickets
         self.windows: list[Window] = []
         self._by_name: dict[tuple[int, bytes], _Promotion] = {}
         self._by_ticket: dict[int, _Promotion] = {}
@@ -66,19 +70,23 @@ class Promotions:
     def idle(self) -> bool:
         return not (self.windows or self._arrivals)
 
-    def open(self, call: Call, session: Session, group: SessionGroup, keys: np.ndarray) -> None:
-        self.windows.append(Window(call, session, group, keys, np.full(len(keys), -1), np.arange(len(keys))))
+    def open(self, call: Call, session: Session, group: SessionGroup, keys: np.ndarray, partial: bool) -> None:
+        self.windows.append(Window(call, session, group, keys, np.full(len(keys), -1), np.arange(len(keys)), partial))
 
     def advance(self, now_s: float, spare: Callable[[], np.ndarray | None]) -> list[Window]:
         """Start what there is room for, and return the windows that are to be answered."""
         if not self.windows or any(window.is_due(now_s) for window in self.windows):
             self._publish_arrivals()
+        short_of_room: set[Session] = set()  # A client copies its windows in order, so they get room in order.
         for window in self.windows:
             waited_s = now_s - window.call.began_s
-            if window.wanted and len(window.unplaced):
+            if window.wanted and len(window.unplaced) and window.session not in short_of_room:
                 self._place(window, spare() if waited_s < ROOM_WAIT_S / 2 else None)
-            settled = not window.reading and (not len(window.unplaced) or waited_s > ROOM_WAIT_S)
-            window.answered = settled or window.is_given_up(now_s)
+                if len(window.unplaced):
+                    short_of_room.add(window.session)
+            # The rest may be waiting for the very room that this window holds.
+            settled = not len(window.unplaced) or window.postpones or waited_s > ROOM_WAIT_S
+            window.answered = (settled and not window.reading) or window.is_given_up(now_s)
         finished = [window for window in self.windows if window.answered]
         self.windows = [window for window in self.windows if not window.answered]
         return finished
@@ -101,12 +109,13 @@ class Promotions:
                 self._by_name[name].waiters.append((window, index))
                 window.reading += 1
                 window.arrived += self._by_name[name].arrived
-        window.unplaced = np.array([index for index, name in missing.items() if name not in self._by_name], np.int64)
+        unplaced = [index for index, name in missing.items() if name not in self._by_name]
+        window.unplaced = np.array([] if unplaced and store.why_no_room(group.info) else unplaced, np.int64)
 
     def _read(self, promotion: _Promotion) -> None:
         ticket = next(self._tickets)
         self._by_ticket[ticket] = promotion
-        header, pages = self._store.view(promotion.row, self._memory)
+        header, pages = self._store.view(promotion.row)
         self._levels[promotion.level].tier.read(ticket, header.group, header.key, pages)
 
     def stalled(self, ticket: int) -> None:
@@ -128,15 +137,23 @@ class Promotions:
         else:
             self._finish(number, [promotion])
 
+    def _is_banned(self, header: Header) -> bool:
+        return self._bans.applies(header.group.namespace, header.tenant, stored_at_s(header.generation))
+
     def _publish_arrivals(self) -> None:
         store, catalog = self._store, self._store.catalog
         while self._arrivals:
             (number, source), arrivals = self._arrivals.popitem()
+            if banned := [promotion for promotion, header in arrivals if self._is_banned(header)]:
+                self._finish(number, banned)
+                if not (arrivals := [arrival for arrival in arrivals if not self._is_banned(arrival[1])]):
+                    continue
             promotions, headers = zip(*arrivals, strict=True)
             rows = np.array([promotion.row for promotion in promotions])
             catalog.parent[rows] = as_keys(b"".join(header.parent for header in headers))
             for name in ("generation", "block", "priority"):
                 getattr(catalog, name)[rows] = [getattr(header, name) for header in headers]
+            store.label(rows, np.array([header.tenant for header in headers], np.uint64))
             checksums = np.frombuffer(b"".join(header.checksums for header in headers), np.uint64)
             published = store.commit(rows, checksums.reshape(len(rows), -1))
             store.admit_commits()

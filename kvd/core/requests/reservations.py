@@ -1,6 +1,7 @@
 """Objects between `Reserve` and `Commit`, which the ranks of a team write together."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from kvd.core.columns import NO_ROWS, grown
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Session, SessionGroup, block_keys, column, refusal
 from kvd.protocol import KEY_BYTES, Commit, Reserve, Reserved
+from shm.headers import new_generations
 
 STRAGGLER_S = 30.0  # how long a partly committed object waits for its other ranks
 _Scope = tuple[int, int]  # team and group
@@ -38,6 +40,7 @@ class Batch(NamedTuple):
     parents: np.ndarray
     blocks: np.ndarray
     priorities: np.ndarray
+    label: int
 
     @staticmethod
     def parse(session: Session, request: Reserve) -> "Batch":
@@ -47,7 +50,7 @@ class Batch(NamedTuple):
         priorities = column(request.priorities, np.uint8, len(keys), "priorities")
         if blocks.min(initial=0) < 0 or priorities.max(initial=0) > 1:
             raise refusal("malformed", "blocks must not be negative, and priorities are 0 or 1")
-        return Batch(group, group.object_keys(keys), group.object_keys(parents), blocks, priorities)
+        return Batch(group, group.object_keys(keys), group.object_keys(parents), blocks, priorities, request.tenant)
 
 
 def _names(keys: np.ndarray) -> list[bytes]:
@@ -57,8 +60,8 @@ def _names(keys: np.ndarray) -> list[bytes]:
 class Reservations:
     """An object's row is held once, until it has no writers and waits for no rank."""
 
-    def __init__(self, store: RamStore, random: np.random.Generator) -> None:
-        self.store, self.random = store, random
+    def __init__(self, store: RamStore, random: np.random.Generator, wall_clock: Callable[[], float]) -> None:
+        self.store, self.random, self._wall_clock = store, random, wall_clock
         self._unfinished: dict[_Scope, dict[bytes, int]] = {}  # rows by their keys
         self._writers = np.zeros(0, np.int32)  # this and the next are columns by row
         self._finished = np.zeros(0, bool)
@@ -86,12 +89,13 @@ class Reservations:
         if patient and store.growing and store.free_pages < len(new) * group.info.pages:
             return None
         store.renew(present, batch.priorities)
-        count = store.make_room(group.info, len(new), session.arena, spare)
-        if count < len(new):
+        count = store.make_room(group.info, len(new), session.arena, spare, batch.label)
+        reason = store.why_no_room(group.info, batch.label) if count < len(new) else ""
+        if count < len(new) and not reason:
             if patient and spare is not None:
                 return None
             self._give_up(sorted(self._waiting.keys() - shared.values()))
-            count = store.make_room(group.info, len(new), session.arena)
+            count = store.make_room(group.info, len(new), session.arena, None, batch.label)
         indices = np.array([wanted[name] for name in new[:count]], np.int64)
         rows = self._allocate(session, batch, indices)
         refused = len(new) - len(rows)
@@ -116,7 +120,7 @@ class Reservations:
             return Reserved(objects)
         no_room = set(new[-refused:])
         refused_indices = np.flatnonzero([name in no_room for name in _names(batch.keys)])
-        return Reserved(objects, refused, refused_indices.astype(np.int32).tobytes())
+        return Reserved(objects, refused, refused_indices.astype(np.int32).tobytes(), reason)
 
     def _allocate(self, session: Session, batch: Batch, indices: np.ndarray) -> np.ndarray:
         if not len(indices):
@@ -129,7 +133,8 @@ class Reservations:
             parent=batch.parents[indices],
             block=batch.blocks[indices],
             priority=batch.priorities[indices],
-            generation=self.random.bit_generator.random_raw(len(indices)) >> 1 | 1,
+            tenant=batch.label,
+            generation=new_generations(int(self._wall_clock()), self.random.bit_generator.random_raw(len(indices))),
         )
         if len(rows):
             self.store.record_reservation(rows, session.hello.team)
@@ -192,6 +197,10 @@ class Reservations:
 
     def forget_team(self, team: int) -> None:
         self._give_up([row for row in self._waiting if self._partial[row].scope[0] == team])
+
+    def stop_waiting(self, rows: np.ndarray) -> None:
+        """Gives up those of the rows that only wait for other ranks."""
+        self._give_up(sorted(self._waiting.keys() & rows.tolist()))
 
     def _give_up(self, waiting: list[int]) -> None:
         for row in waiting:

@@ -93,6 +93,7 @@ class Lease(NamedTuple):
 @dataclass(eq=False)
 class Session:
     client: int
+    route: bytes
     hello: Hello
     groups: list[SessionGroup]
     rule: ResumeRule

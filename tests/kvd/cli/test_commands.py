@@ -88,7 +88,8 @@ def test_top_shows_rates_since_the_last_screen(kvd, engine):
 
 
 def test_evict_takes_a_model_name_and_can_spare_the_disk(kvd, engine):
-    assert kvd.json("evict", engine.model, "--ram-only") == {"objects": 4, "size_bytes": 4 * OBJECT_BYTES}
+    evicted = kvd.json("evict", engine.model, "--ram-only")
+    assert (evicted["objects"], evicted["size_bytes"], evicted["below"]) == (4, 4 * OBJECT_BYTES, {})
     assert tiers(engine) == ["disk"] * 4
     kvd("evict", engine.name)
     assert tiers(engine) == ["none"] * 4

@@ -5,8 +5,9 @@ from click.testing import CliRunner
 
 from kvd.cli.run import serve
 from kvd.errors import KvdError
-from kvd.settings import _READERS, Disk, Settings, environment_warnings, load_settings
+from kvd.settings import _READERS, Disk, Presets, Settings, environment_warnings, load_settings
 from kvd.sizes import format_size, parse_size
+from kvd.tenants import tenant_id
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,7 @@ EXAMPLES = {
     "lease-timeout": ("90", "90", {"lease_timeout_s": 90}),
     "disk-timeout": ("5s", '"5s"', {"disk_timeout_s": 5}),
     "remote-timeout": ("500ms", "0.5", {"remote_timeout_s": 0.5}),
+    "max-age": ("1.5h", '"90 minutes"', {"max_age_s": 5400}),
 }
 NEEDED_BESIDE = {"disk": ["--disk-size", "1G"], "disk-size": ["--disk", "/a"]}
 
@@ -89,6 +91,12 @@ def test_every_setting_reaches_the_daemon_from_every_source(tmp_path, monkeypatc
     monkeypatch.setattr("kvd.cli.run._start_logging", lambda quiet: None)
     result = CliRunner().invoke(serve, arguments, env=environment, catch_exceptions=False)
     assert (result.output, served) == ("", [Settings(**fields)])
+
+
+def test_the_file_sets_pins_and_quotas_and_keeps_no_tenants_name(tmp_path):
+    text = 'pin = "a"\n[quota]\n"Qwen/Qwen3.5-27B" = "1G"\n[tenant_quota]\nacme = "2 MiB"\n'
+    presets = Presets(frozenset("a"), {"Qwen/Qwen3.5-27B": 1 << 30}, {tenant_id("acme"): 2 << 20})
+    assert from_file(tmp_path, text).presets == presets
 
 
 def test_each_disk_takes_its_own_size():
@@ -118,6 +126,15 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('compression = "lz4"', "none or zstd"),
         ("metrics-port = 70000", "1 to 65535"),
         ('disk-timeout = "1h"', "at most 20s"),
+        ("max-age = 30", "a time with its unit"),
+        ('max-age = "500ms"', "a time with its unit"),
+        ('max-age = "3 months"', "a time with its unit"),
+        ('max-age = "0s"', "from 2s"),
+        ('quota = "1G"', "expected a table"),
+        ("[quota]\nspace = 64", "give a unit"),
+        ('[quota]\nQwen3.5 = "1G"', "needs quotes"),
+        ('[quota]\nspace = "1G"\nram = "64G"', "ram is a setting"),
+        ('[quotas]\nspace = "1G"', "did you mean 'quota'"),
         pytest.param("ram = " + "[" * 5000, "nested too deeply|not valid TOML", id="nested"),
         pytest.param("#" * 70000, "larger than the limit", id="large"),
         ('ram = "1G"'.encode("utf-16"), "not UTF-8 text; save it as UTF-8"),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvd import protocol
-from kvd.core.ram.namespaces import GroupEntry, RuleEntry
+from kvd.core.ram.entries import GroupEntry, Rule
 from kvd.core.requests.sessions import describe_groups
 from kvd.daemon.group_files import load_entries, save_entries
 from tests.support.kill_storm import storm
@@ -87,7 +87,7 @@ def test_a_memlock_limit_is_explained_and_serving_goes_on(folder):
 
 
 def test_damage_to_either_group_file_loses_no_entry(folder):
-    entries = [*map(GroupEntry, describe_groups(protocol.Hello("a\nb", [KV, STATE], 1))), RuleEntry("a\nb", True, 5)]
+    entries = [*map(GroupEntry, describe_groups(protocol.Hello("a\nb", [KV, STATE], 1))[1]), Rule("a\nb", True, 5)]
     save_entries(folder, entries)
     whole = (folder / "groups").read_bytes()
     for position in range(len(whole)):
