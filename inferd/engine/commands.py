@@ -121,6 +121,11 @@ class Supersede(msgspec.Struct, tag=True):
     keys: list[bytes]
 
 
+class Touch(msgspec.Struct, tag=True):
+    group: int
+    keys: list[bytes]
+
+
 class Done(msgspec.Struct):
     """One rank's answer to a `Lookup`, `Load` or `Store`."""
 
@@ -129,9 +134,11 @@ class Done(msgspec.Struct):
     """Of a lookup that kvd answered: for each group, the tier of each block."""
     failed: list[tuple[int, int]] = []
     """Of a load: the (group, block) that did not arrive valid."""
+    abstains: bool = False
+    """Of a lookup that this rank left to the first one on its machine."""
 
 
-TransferCommand = Lookup | Release | Load | CancelLoad | Store | Supersede
+TransferCommand = Lookup | Release | Load | CancelLoad | Store | Supersede | Touch
 
 
 class Exit(msgspec.Struct, tag=True):

@@ -1,4 +1,4 @@
-"""One rank's side of kvd: it looks up, loads and stores its own parts of each object."""
+"""One rank's side of kvd: it loads and stores its own parts of each object."""
 
 import queue
 from collections.abc import Callable
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Release, Store, Supersede, TransferCommand
+from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Release, Store, Supersede, Touch, TransferCommand
 from inferd.engine.execution.place import Place
 from inferd.engine.execution.workspace import Workspace
 from inferd.models.cache_groups import heads_of_rank
-from kvd.client import Client, Group, Item, Match, Transfer
+from kvd.client import KEY_BYTES, Client, Columns, Group, Item, Match, Transfer
 
 
 def kvd_groups(space: Workspace, place: Place) -> list[Group]:
@@ -36,30 +36,38 @@ def kvd_groups(space: Workspace, place: Place) -> list[Group]:
 
 
 class Offload:
+    """Only the rank that `leads` on its machine looks up, so that a hit counts once. The others load by key."""
+
     def __init__(
-        self, client: Client, names: list[str], event_of_step: Callable[[int], torch.cuda.Event | None]
+        self, client: Client, names: list[str], leads: bool, event_of_step: Callable[[int], torch.cuda.Event | None]
     ) -> None:
         self.client = client
         self.under_way = 0
         self._names = names
+        self._leads = leads
         self._event_of_step = event_of_step
-        self._matches: dict[int, Match] = {}
+        self._matches: dict[int, Match | bytes] = {}
+        """By lookup: its match or, on a rank that did not ask, its chain."""
         self._loads: dict[int, Transfer] = {}
         self._finished: queue.SimpleQueue[tuple[Lookup | Load | Store, Future, object]] = queue.SimpleQueue()
 
     def start(self, command: TransferCommand) -> None:
         names = self._names
         match command:
+            case Lookup(chain=chain) if not self._leads:
+                unasked: Future[bytes] = Future()
+                unasked.set_result(chain)
+                self._watch(command, unasked)
             case Lookup(chain=chain, held=held):
                 ranges = {names[index]: [range(*span) for span in spans] for index, spans in enumerate(held)}
                 self._watch(command, self.client.lookup(chain, ranges))
             case Release(lookup=lookup):
-                self._matches.pop(lookup).release()
+                if isinstance(match := self._matches.pop(lookup), Match):
+                    match.release()
             case Load(lookup=lookup, units=units):
                 event = self._event_of_step(command.after_step)
                 slots = {name: pairs for name, pairs in zip(names, units, strict=True) if pairs}
-                transfer = self.client.load(self._matches.pop(lookup), slots, after=_handle(event))
-                self._loads[command.id] = transfer
+                transfer = self._loads[command.id] = self._load(self._matches.pop(lookup), slots, _handle(event))
                 self._watch(command, transfer.future, event)
             case CancelLoad(load=load) if load in self._loads:
                 self._loads[load].cancel()
@@ -69,6 +77,8 @@ class Offload:
                 self._watch(command, self.client.store(items, after=_handle(event)), event)
             case Supersede(group=group, keys=keys):
                 self.client.supersede(names[group], keys)
+            case Touch(group=group, keys=keys) if self._leads:
+                self.client.touch({names[group]: b"".join(keys)})
 
     def poll(self) -> list[Done]:
         answers = []
@@ -78,12 +88,25 @@ class Offload:
             done, result = Done(command.id), future.result()
             if isinstance(command, Lookup):
                 self._matches[command.id] = result
-                done.tiers = [result.tiers[name] for name in self._names] if self.client.attached else []
+                done.abstains = not self._leads
+                if self._leads and self.client.attached:
+                    done.tiers = [result.tiers[name] for name in self._names]
             elif isinstance(command, Load):
                 del self._loads[command.id]
                 done.failed = [(self._names.index(name), block) for name, block in result]
+                if not self._leads:
+                    done.failed = [(group, command.units[group][row][0]) for group, row in done.failed]
             answers.append(done)
         return answers
+
+    def _load(self, found: Match | bytes, slots: dict[str, list[tuple[int, int]]], after: int | None) -> Transfer:
+        if isinstance(found, Match):
+            return self.client.load(found, slots, after)
+        objects = []
+        for name, pairs in slots.items():
+            keys = b"".join(found[block * KEY_BYTES : (block + 1) * KEY_BYTES] for block, _ in pairs)
+            objects.append(Columns(name, keys, [slot for _, slot in pairs]))
+        return self.client.load_keys(objects, after)
 
     def _watch(self, command: Lookup | Load | Store, future: Future[Any], kept_alive: object = None) -> None:
         self.under_way += 1

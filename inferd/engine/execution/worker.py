@@ -118,7 +118,8 @@ class Worker:
             groups = kvd_groups(self.space, place)
             client = Client(directory, self.root.hex(), groups, model=config.served_name or config.model, team=team)
             self._resources.callback(client.close)
-            self.offload = Offload(client, [group.name for group in groups], lambda step: dict(self._events).get(step))
+            names, leads = [group.name for group in groups], place.local_rank == 0
+            self.offload = Offload(client, names, leads, lambda step: dict(self._events).get(step))
         if device.type == "cuda":
             with torch.inference_mode():
                 over_gloo = place.size > 1 and ranks_share_a_gpu()

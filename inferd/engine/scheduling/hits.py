@@ -1,12 +1,13 @@
 """The longest prefix at which every cache group can resume, wherever its pieces lie."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from inferd.models.cache_groups import BLOCK_TOKENS, CacheGroup
-from kvd.client import TIER_NAMES
+from kvd.client import TIER_NAMES, GroupRule, ResumeRule
 
 
 @dataclass
@@ -20,29 +21,25 @@ class Hit:
     """By group and block: where kvd has it, or 0."""
 
 
+@functools.cache
+def _rule(*groups: CacheGroup) -> ResumeRule:
+    return ResumeRule([GroupRule(group.name, group.kind, group.window_blocks, BLOCK_TOKENS) for group in groups])
+
+
 def needed_blocks(group: CacheGroup, blocks: int) -> range:
     """The blocks of a group that serve a resume after so many blocks."""
-    reach = {"window": group.window_blocks, "state": 1}.get(group.kind, blocks)
-    return range(max(0, blocks - reach), blocks)
+    return _rule(group).blocks_serving(0, blocks)
 
 
 def find_hit(groups: Sequence[CacheGroup], units: list[list[int]], tiers: list[bytes]) -> Hit:
-    """`tiers` is empty when kvd was not asked or did not answer."""
-    count = len(units[0])
-    tiers = tiers or [bytes(count)] * len(groups)
-    ends = np.arange(count + 1)
-    paged, resumable = np.ones(count + 1, bool), np.ones(count + 1, bool)
-    for group, own, tier in zip(groups, units, tiers, strict=True):
-        if group.kind == "optional":
-            continue
-        missing = (np.array(own) == 0) & (np.frombuffer(tier, np.uint8) == 0)
-        missing_before = np.concatenate([[0], missing.cumsum()])
-        reach = len(needed_blocks(group, count))
-        whole = missing_before == missing_before[np.maximum(ends - reach, 0)]
-        resumable &= whole
-        if group.kind == "paged":
-            paged &= whole
-    return Hit(int(ends[resumable][-1]), int(ends[paged][-1]), units, tiers)
+    """Applies kvd's rule to what the device holds now, which may have changed since the lookup.
+
+    `tiers` is empty when kvd was not asked or did not answer.
+    """
+    tiers = tiers or [bytes(len(units[0]))] * len(groups)
+    present = [np.logical_or(own, np.frombuffer(tier, np.uint8)) for own, tier in zip(units, tiers, strict=True)]
+    positions, fork = _rule(*groups).positions(present)
+    return Hit(int(positions.max(initial=0)), fork, units, tiers)
 
 
 def held_ranges(groups: Sequence[CacheGroup], hit: Hit) -> list[list[tuple[int, int]]]:

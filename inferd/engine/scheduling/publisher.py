@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from inferd.engine.commands import Done, Release, Stored, Supersede
+from inferd.engine.commands import Done, Stored, Supersede, Touch
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, needed_blocks
 from inferd.engine.scheduling.sequence import Phase, Sequence
@@ -135,12 +135,15 @@ class Publisher:
 
     def _renew(self, seq: Sequence, resumed_at: int) -> None:
         """A request's marks count as used, so that the last user message's snapshot outlives a tool loop."""
-        transfers = self._transfers
+        passed_over: dict[int, list[bytes]] = {}
         for blocks in (resumed_at, *seq.snapshots.marks):
             for index, block in self._snapshot_pieces(blocks):
                 self._cache.pools[index].set_valued(seq.keys[block], True)
-            if blocks < resumed_at and transfers is not None:
-                transfers.lookup(seq.keys[:blocks], [], lambda done: transfers.send(Release(done.id)))
+                if blocks < resumed_at:
+                    passed_over.setdefault(index, []).append(seq.keys[block])
+        if self._transfers is not None:
+            for index, keys in passed_over.items():
+                self._transfers.send(Touch(index, keys))
 
     def _supersede(self, seq: Sequence, dead: list[Snapshot]) -> None:
         """Puts them first in eviction, but for the blocks of a window that the sequence's own snapshots have too."""

@@ -43,7 +43,8 @@ class Transfers:
 
 
 def _merge(answers: list[Done]) -> Done:
-    """A block is there only if every rank found it, and valid only if every rank's parts were."""
+    """A block is there only if every machine has it, and valid only if every rank's parts were."""
+    answers = [answer for answer in answers if not answer.abstains]
     if len(answers) == 1:
         return answers[0]
     merged = Done(answers[0].id, failed=sorted({piece for answer in answers for piece in answer.failed}))

@@ -1,5 +1,6 @@
 """Any number of ranks gives one rank's tokens, and reads what any other number stored."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -15,7 +16,7 @@ from tests.support import quantised, tiny
 from tests.support.engine import running
 from tests.support.forked_ranks import fork_ranks
 from tests.support.server import SMALL, Server
-from tests.support.wire import wait_until
+from tests.support.wire import SocketSpeaker, wait_until
 
 
 @pytest.fixture
@@ -36,6 +37,11 @@ def test_a_cache_written_by_two_ranks_hits_with_one_and_four(name, kvd, forked):
             assert (reply.tokens, reply.cached) == (expected, cached), ranks
 
 
+def hit_blocks(directory):
+    with contextlib.closing(SocketSpeaker(directory, attach=False)) as speaker:
+        return speaker.status().counters["hit_blocks_ram"]
+
+
 def test_replicated_heads_are_stored_once_and_one_ranks_bad_part_fails_all(kvd, forked):
     prompt = tiny.prompt(2, 200)
     expected = tiny.greedy("qwen3_5", prompt, 6)
@@ -50,6 +56,10 @@ def test_replicated_heads_are_stored_once_and_one_ranks_bad_part_fails_all(kvd, 
             reply = four.generate(prompt, 6)
             assert (reply.tokens, reply.cached) == (expected, cached)
         assert four.engine.stats().failed_loads == 1
+        before = hit_blocks(kvd)
+        four.engine.reset_prefix_cache()
+        four.generate(prompt, 6)
+        assert hit_blocks(kvd) == before + 3, "four ranks' hit counts once"
 
 
 @pytest.mark.gpu
