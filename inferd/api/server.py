@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import logging
 import signal
@@ -24,6 +25,7 @@ from inferd.engine.client import EngineClient, EngineDeadError
 from inferd.engine.lifeline import set_log_level
 from inferd.errors import StartupError
 from inferd.text.tokenizer import Tokenizer
+from inferd.weights.files import ModelFiles
 from kvd.notify import notify, watchdog_interval_s
 
 log = logging.getLogger(__name__)
@@ -94,15 +96,11 @@ async def answering(app: App, listener: socket.socket) -> AsyncIterator[None]:
 async def _load(config: EngineConfig, settings: ServerSettings) -> tuple[EngineClient, TextModel]:
     """The engine's process loads the weights while a thread loads the tokenizer."""
 
-    def load_text() -> TextModel:
-        tokenizer = Tokenizer.load(config.tokenizer, settings.chat_template) if config.tokenizer else None
-        return TextModel.load(config.model, tokenizer, settings.tool_call_parser, settings.reasoning_parser)
-
     starting = asyncio.create_task(EngineClient.start(config))
     try:
         await asyncio.sleep(0)
         try:
-            model = await asyncio.to_thread(load_text)
+            model = await asyncio.to_thread(_load_text, config, settings)
         except StartupError:
             # When the model itself is wrong, the engine's account of that is the better one.
             with suppress(TimeoutError):
@@ -114,6 +112,21 @@ async def _load(config: EngineConfig, settings: ServerSettings) -> tuple[EngineC
         with suppress(asyncio.CancelledError, StartupError):
             await (await starting).close()
         raise
+
+
+def _load_text(config: EngineConfig, settings: ServerSettings) -> TextModel:
+    tokenizer = None
+    if config.tokenizer:
+        tokenizer = Tokenizer.load(str(ModelFiles.of_tokenizer(config).with_tokenizer()), settings.chat_template)
+    folder = str(ModelFiles.of_model(config).with_settings())
+    model = TextModel.load(folder, tokenizer, settings.tool_call_parser, settings.reasoning_parser, config.hf_overrides)
+    defaults = model.defaults.changed(
+        generation_config=settings.generation_config,
+        overrides=settings.override_generation_config,
+        template_variables=settings.default_chat_template_kwargs,
+        seed=settings.seed,
+    )
+    return dataclasses.replace(model, defaults=defaults)
 
 
 async def _first_of(*awaitables: Any) -> None:

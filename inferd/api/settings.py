@@ -1,6 +1,7 @@
 """What the HTTP server is started with."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 DEFAULT_MAX_QUEUED = 1024
 
@@ -50,6 +51,10 @@ class ServerSettings:
     """The text of a template to use in place of the model's."""
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    seed: int | None = None
 
     def places(self, max_num_seqs: int) -> int:
         return max_num_seqs + DEFAULT_MAX_QUEUED if self.max_queued is None else self.max_queued

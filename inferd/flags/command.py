@@ -1,6 +1,7 @@
 """Commands whose flags are read as vLLM reads them."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -55,6 +56,12 @@ class ServingCommand(Command):
         super().take_arguments(reading)
         if not reading.values.get("model") and not reading.problems:
             reading.problems.append("Name one MODEL, a hub name or a folder. It goes before the flags.")
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # In vLLM, true stands for the token of the last login, which the hub's client uses anyway.
+        if (token := ctx.params["hf_token"]) and token.lower() != "true":
+            os.environ["HF_TOKEN"] = token
+        return super().invoke(ctx)
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["MODEL", *super().collect_usage_pieces(ctx)]

@@ -14,11 +14,18 @@ Flags = Mapping[str, Any]
 
 def engine_config(flags: Flags) -> EngineConfig:
     model = flags["model"]
+    wants_longest = flags["max_model_len"] == "auto"
     special = {
+        "max_model_len": None if wants_longest else flags["max_model_len"],
+        "wants_longest_context": wants_longest,
         "served_name": (*flags["served_model_name"], model)[0],
         "tokenizer": None if flags["skip_tokenizer_init"] else flags["tokenizer"] or model,
         "kv_offloading_bytes": _offloading_bytes(flags),
     }
+    if flags["no_enable_prefix_caching"]:
+        if flags["kvd_dir"] or special["kv_offloading_bytes"]:
+            click.echo("note: kvd is not used, since --no-enable-prefix-caching forbids all reuse", err=True)
+        special |= {"enable_prefix_caching": False, "kvd_dir": None, "kv_offloading_bytes": 0}
     return EngineConfig(**_same_names(flags, EngineConfig.__struct_fields__) | special)
 
 
@@ -32,7 +39,17 @@ def server_settings(flags: Flags, config: EngineConfig) -> ServerSettings:
         "cors": Cors(**_same_names(cors, cors), credentials=flags["allow_credentials"]),
         "log_requests": not is_quiet and flags["uvicorn_log_level"] in (None, "debug", "info"),
     }
+    _note_unused_overrides(flags["override_generation_config"] or {})
     return ServerSettings(**_same_names(flags, fields) | special)
+
+
+def _note_unused_overrides(overrides: Mapping[str, Any]) -> None:
+    """vLLM passes over them too, but in silence."""
+    from inferd.text.checkpoint import GenerationDefaults
+
+    if unused := sorted(overrides.keys() - GenerationDefaults.__struct_fields__):
+        used = ", ".join(GenerationDefaults.__struct_fields__)
+        click.echo(f"note: no effect from {unused} in --override-generation-config, which has {used}", err=True)
 
 
 def _tls(flags: Flags) -> Tls | None:

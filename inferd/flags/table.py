@@ -13,6 +13,7 @@ from inferd.flags.values import COUNT, SIZE, TOKENS, Named, Parsed
 
 _FROM_TEMPLATE = "Drop the flag, and the chat template decides"
 _STRINGS = Parsed("json", values.json_strings)
+_OBJECT = Parsed("json", values.json_object)
 _LEVELS = Named("debug", "info", "warning", "error", "critical", aliases={"trace": "debug"})
 
 TABLE: list[Row] = [
@@ -71,6 +72,7 @@ TABLE: list[Row] = [
     ),
     # Text.
     works("--tokenizer", metavar="NAME", help="A hub name or a folder.  [default: MODEL]"),
+    works("--tokenizer-revision", metavar="NAME", help="[default: --revision, for the model's own]"),
     works("--skip-tokenizer-init", is_flag=True, help="Serve token ids alone."),
     works("--chat-template", type=Parsed("file", values.template), help="A Jinja file, or the template itself."),
     works(
@@ -83,7 +85,23 @@ TABLE: list[Row] = [
         type=Named("qwen3", "gemma4", aliases={"deepseek_r1": "qwen3"}, advice=_FROM_TEMPLATE),
         help="[default: from the chat template]",
     ),
+    works("--default-chat-template-kwargs", type=_OBJECT, help="The template's variables where a request is silent."),
+    works(
+        "--generation-config",
+        type=Parsed("[auto|vllm|folder]", values.generation_config),
+        help="The sampling defaults: the model's, neutral ones, or a folder's.",
+    ),
+    works(
+        "--override-generation-config",
+        type=Parsed("json", values.generation_overrides),
+        help="Changes them. Its max_new_tokens caps every reply.",
+    ),
+    works("--seed", type=click.IntRange(0, (1 << 32) - 1), metavar="N", help="Seeds the requests that have no seed."),
     # The model.
+    works("--revision", metavar="NAME", help="A hub model's branch, tag or commit."),
+    works("--download-dir", metavar="DIR", help="The cache for the hub's files."),
+    works("--hf-token", metavar="TOKEN", help="For the hub. HF_TOKEN does the same, and ps does not show it."),
+    works("--hf-overrides", type=_OBJECT, help="Fields that replace those of config.json."),
     works("--device", type=Named("auto", "cpu", "cuda"), default="auto"),
     works(
         "--dtype",
@@ -110,11 +128,16 @@ TABLE: list[Row] = [
         help='{"method":"mtp","num_speculative_tokens":K}',
     ),
     # Limits and memory.
-    works("--max-model-len", type=TOKENS, help="Prompt plus reply.  [default: the model's, or what fits]"),
+    works(
+        "--max-model-len",
+        type=Parsed("tokens", values.context_length),
+        help="Prompt plus reply, or auto for the most that fits.  [default: the model's, or what fits a full batch]",
+    ),
     works("--max-num-seqs", type=COUNT, default=256, metavar="N", show_default=True, help="The largest batch."),
     works("--max-num-batched-tokens", type=TOKENS, help="The most tokens in one step."),
     works("--gpu-memory-utilization", type=Parsed("share", values.share), default=0.9, show_default=True),
     works("--kv-cache-memory-bytes", type=SIZE, help="The engine's own cache, in place of what is left."),
+    works("--no-enable-prefix-caching", is_flag=True, help="No request reuses another's work, and kvd is not used."),
     # kvd.
     works("--kvd", "kvd_dir", metavar="DIR", help="Attach to this daemon.  [default: start a private one]"),
     works(
@@ -224,10 +247,7 @@ TABLE: list[Row] = [
     ),
     *refused(
         "inferd does not have this. Drop the flag",
-        """--override-generation-config= --generation-config=auto --default-chat-template-kwargs= --seed=
-        --hf-overrides= --revision=main --tokenizer-revision=main --download-dir= --hf-token=
-        --kv-events-config=
-        --no-enable-prefix-caching""",
+        "--kv-events-config=",
     ),
     *noted(
         "inferd's log has one format, no periodic statistics, and never a prompt or a reply",

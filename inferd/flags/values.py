@@ -69,6 +69,10 @@ def token_count(text: str) -> int:
     return count
 
 
+def context_length(text: str) -> int | str:
+    return "auto" if text.strip().lower() in ("auto", "-1") else token_count(text)
+
+
 def byte_count(text: str) -> int:
     """vLLM's way first, in which `8g` is less than `8G`, and then kvd's, which has `8GiB` and `8GB`."""
     return parse_size(str(suffixed_number(text) or text))
@@ -99,6 +103,20 @@ def json_strings(text: str) -> tuple[str, ...]:
         return msgspec.json.decode(text, type=tuple[str, ...])
     except msgspec.DecodeError:
         raise ValueError("""this must be a JSON list of strings, such as '["*"]'""") from None
+
+
+def generation_config(text: str) -> str:
+    if text not in ("auto", "vllm") and not Path(text, "generation_config.json").is_file():
+        raise ValueError(f"{text[:200]!r} is neither auto, nor vllm, nor a folder with a generation_config.json")
+    return text
+
+
+def generation_overrides(text: str) -> dict[str, Any]:
+    from inferd.api.defaults import checked_generation  # It is slow to import.
+
+    fields = json_object(text)
+    checked_generation(fields)
+    return fields
 
 
 def template(text: str) -> str:
