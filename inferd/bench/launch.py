@@ -19,10 +19,12 @@ class ServerProcess:
     """`inferd serve ARGUMENTS` on a free port of loopback. Leaving the `with` block drains and ends it."""
 
     url: str
+    program: Sequence[str] = ("-m", "inferd")
+    """What Python is told to run."""
 
     def __init__(self, arguments: Sequence[str], *, env: Mapping[str, str] | None = None, echo: bool = False) -> None:
         """Returns at once. `echo` copies the server's output to stderr."""
-        command = [sys.executable, "-m", "inferd", "serve", "--port", "0", *arguments]
+        command = [sys.executable, *self.program, "serve", "--port", "0", *arguments]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env)
         self.url = ""
         self._output = bytearray()

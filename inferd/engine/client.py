@@ -34,6 +34,7 @@ from inferd.engine.messages import (
 )
 from inferd.errors import StartupError
 
+ENGINE_MODULE = "inferd.engine"
 SHUTDOWN_TIMEOUT_S = 20.0
 STALL_S = 25.0
 """An engine that has made no progress for so long is taken to hang."""
@@ -78,7 +79,7 @@ class EngineClient:
         lifeline.setblocking(False)
         with far_end:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "inferd.engine", msgspec.json.encode(config).decode(), folder),
+                *(sys.executable, "-P", "-m", ENGINE_MODULE, msgspec.json.encode(config).decode(), folder),
                 stdin=far_end.fileno(),
                 start_new_session=True,  # A terminal's Ctrl-C is for the server, which then drains.
             )

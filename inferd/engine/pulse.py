@@ -9,6 +9,7 @@ from inferd.engine.engine import Engine
 from inferd.engine.lifeline import BEAT
 
 BEAT_S = 1.0
+_COMPUTING_CPU_S = 0.01
 
 
 class Pulse:
@@ -22,6 +23,9 @@ class Pulse:
         self._engine = engine
         self._rounds = self._good_rounds = 0
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._last_seen = 0, 0, 0.0
+
+    def start(self) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def note_round(self, moved: bool) -> None:
@@ -33,13 +37,18 @@ class Pulse:
         scheduler, offload = self._engine.scheduler, self._engine.worker.offload
         return scheduler.is_idle or (not scheduler.in_flight and offload is not None and offload.under_way > 0)
 
+    def has_moved(self) -> bool:
+        """Since the last call."""
+        rounds, good_rounds, cpu_s = self._last_seen
+        self._last_seen = self._rounds, self._good_rounds, time.clock_gettime(self._cpu_clock)
+        # With a GPU, the thread also uses its core while it only waits.
+        computes = self._engine.info.device == "cpu" and self._last_seen[2] > cpu_s + _COMPUTING_CPU_S
+        passed_a_layer = self._engine.worker.space.milestones.any_passed()
+        return self._last_seen[1] > good_rounds or passed_a_layer or (computes and self._last_seen[0] == rounds)
+
     def _beat(self) -> None:
         while True:
-            rounds, good_rounds, cpu_s = self._rounds, self._good_rounds, time.clock_gettime(self._cpu_clock)
             time.sleep(BEAT_S)
-            # With a GPU, the thread also uses its core while it only waits.
-            computes = self._engine.info.device == "cpu" and time.clock_gettime(self._cpu_clock) > cpu_s + BEAT_S / 100
-            passed_a_layer = self._engine.worker.space.milestones.any_passed()
-            if self._good_rounds > good_rounds or passed_a_layer or (computes and self._rounds == rounds):
+            if self.has_moved():
                 with contextlib.suppress(OSError):
                     os.write(0, BEAT)

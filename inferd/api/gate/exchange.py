@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
@@ -17,6 +18,7 @@ from inferd.api.gate.access import Caller
 from inferd.api.gate.budget import Budget, Share
 from inferd.api.gate.workers import Workers
 from inferd.api.monitoring.timeline import Timeline
+from inferd.text.effort import effort
 from inferd.text.errors import InputError
 
 MAX_BODY_BYTES = 16 << 20
@@ -109,7 +111,11 @@ class Exchange:
         with contextlib.closing(Share(self._commons.uploads, self.end)) as upload:
             chunks, values = await self._read_body(upload)
             weight_bytes = upload.held_bytes + values * _VALUE_BYTES
-            prepared = await self.workers.run(weight_bytes, lambda: work(b"".join(chunks)))
+            with effort(abandoned := threading.Event()):
+                try:
+                    prepared = await self.workers.run(weight_bytes, lambda: work(b"".join(chunks)))
+                finally:
+                    abandoned.set()
             # Bodies with more values than this are refused, or are token ids, which are kept packed.
             self.held.take(min(weight_bytes, 2 * MAX_BODY_BYTES))
         return prepared

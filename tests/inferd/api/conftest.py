@@ -16,9 +16,9 @@ def scripted(loop, tmp_path):
     """Starts servers with a scripted engine."""
     servers = []
 
-    def start(family="qwen", template=TOOL_TEMPLATE, generation=None, api_keys=(), **parsers):
+    def start(family="qwen", template=TOOL_TEMPLATE, generation=None, api_keys=(), settings=None, **parsers):
         model = text_model(tmp_path, family, template, generation, **parsers)
-        servers.append(InProcessServer(loop, ScriptedEngine(), model, api_keys))
+        servers.append(InProcessServer(loop, ScriptedEngine(), model, api_keys, **settings or {}))
         return servers[-1]
 
     yield start
