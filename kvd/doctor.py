@@ -1,7 +1,6 @@
 """The checks behind `kvd doctor`. They change nothing, and may run beside a daemon."""
 
 import contextlib
-import ctypes
 import importlib.util
 import mmap
 import os
@@ -15,6 +14,7 @@ from typing import Literal
 import msgspec
 
 from kvd import logind
+from kvd.cuda_driver import Driver, find_driver
 from kvd.daemon.directory import check as check_pool_files
 from kvd.errors import KvdError
 from kvd.ownership import NotOurs
@@ -37,13 +37,13 @@ def run_checks(settings: Settings, sysfs: Path = numa.SYSFS) -> list[Check]:
     home = _nearest_existing(settings.hugetlbfs or settings.directory)
     present_bytes = _pool_bytes(settings.directory)
     pool_bytes = settings.ram_bytes or present_bytes or segments.fitting_size(home)
-    cuda, gpus = _cuda()
+    driver = find_driver()
     checks = [
         _directory(settings.directory),
         _shared_memory(settings, home, pool_bytes, present_bytes),
         _memlock(settings, pool_bytes),
         _huge_pages(settings, home, sysfs),
-        _numa(settings.numa, pool_bytes - present_bytes, gpus, sysfs),
+        _numa(settings.numa, pool_bytes - present_bytes, driver.gpus if driver else [], sysfs),
     ]
     for disk in settings.disks:
         checks += _disk(disk)
@@ -51,7 +51,7 @@ def run_checks(settings: Settings, sysfs: Path = numa.SYSFS) -> list[Check]:
         checks.append(Check("direct I/O", "ok", "no --disk is set, so the cache does not outlive a reboot"))
     if settings.remote:
         checks.append(_remote(settings.remote, settings.remote_timeout_s))
-    return [*checks, cuda]
+    return [*checks, _cuda(driver)]
 
 
 def _directory(directory: Path) -> Check:
@@ -209,31 +209,16 @@ def _remote(url: str, timeout_s: float) -> Check:
     return Check("remote", "ok", f"{servers.address} answers")
 
 
-def _cuda() -> tuple[Check, list[str]]:
-    """Also the GPUs' PCI addresses. Asking the driver makes no context, and so takes no GPU memory."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+def _cuda(driver: Driver | None) -> Check:
+    if driver is None:
         fix = "for a GPU, install NVIDIA's driver (in Docker, pass --gpus all)"
-        return Check("CUDA", "warning", "no NVIDIA driver, so engines here copy on the CPU", fix), []
-    version, count, device, text = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(32)
-    if (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.pointer(count))) or not count.value:
-        fix = "check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*"
-        return Check("CUDA", "warning", f"the driver finds no GPU (CUDA error {code})", fix), []
-    gpus = []
-    for ordinal in range(count.value):
-        driver.cuDeviceGet(ctypes.pointer(device), ordinal)
-        driver.cuDeviceGetPCIBusId(text, len(text), device)
-        gpus.append(text.value.decode())
-    driver.cuDriverGetVersion(ctypes.pointer(version))
-    major = version.value // 1000
-    detail = f"{len(gpus)} GPU{'s' * (len(gpus) > 1)}, with a driver for CUDA {major}.{version.value % 1000 // 10}"
-    if major < 12:
-        return Check("CUDA", "warning", detail, "engines need a driver for CUDA 12 or later"), gpus
+        return Check("CUDA", "warning", "no NVIDIA driver, so engines here copy on the CPU", fix)
+    if obstacle := driver.obstacle():
+        return Check("CUDA", "warning", obstacle.cause, obstacle.remedy)
     if importlib.util.find_spec("cupy") is None:
-        fix = f"where the engine runs, install kvd's extra: pip install '.[cu{min(major, 13)}]'"
-        return Check("CUDA", "warning", f"{detail}, but no CuPy", fix), gpus
-    return Check("CUDA", "ok", f"{detail}, and CuPy"), gpus
+        fix = f"where the engine runs, install kvd's extra: pip install '.[cu{min(driver.major, 13)}]'"
+        return Check("CUDA", "warning", f"{driver}, but no CuPy", fix)
+    return Check("CUDA", "ok", f"{driver}, and CuPy")
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -1,5 +1,4 @@
 import contextlib
-import ctypes
 import json
 import resource
 import subprocess
@@ -13,21 +12,11 @@ from kvd import doctor
 from kvd.settings import Disk, Settings
 from kvd.tiers.disk import files
 from shm import numa, segments
+from tests.support.cuda_driver import pretend_driver
 from tests.support.sysfs import GPU_ON_NODE_0, GPU_ON_NODE_1, two_node_sysfs
 from tests.support.valkey_servers import Server
 
 MIB, GIB = 1 << 20, 1 << 30
-
-
-class Driver:
-    """The calls of libcuda that the check makes."""
-
-    def __init__(self, gpus, version=13000):
-        self.cuInit = lambda _: 0 if gpus else 100
-        self.cuDeviceGetCount = lambda count: count.__setitem__(0, len(gpus)) or 0
-        self.cuDeviceGet = lambda device, ordinal: device.__setitem__(0, ordinal)
-        self.cuDeviceGetPCIBusId = lambda text, _, device: setattr(text, "value", gpus[device.value].upper().encode())
-        self.cuDriverGetVersion = lambda target: target.__setitem__(0, version)
 
 
 @pytest.fixture
@@ -42,7 +31,7 @@ def check(directory, tmp_path, monkeypatch):
     sysfs = two_node_sysfs(tmp_path / "sys")
     monkeypatch.setattr(numa, "allowed_nodes", lambda: [0, 1, 2])
     monkeypatch.setattr(numa, "can_bind", lambda: True)
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver([GPU_ON_NODE_0, GPU_ON_NODE_1]))
+    pretend_driver(monkeypatch, [GPU_ON_NODE_0, GPU_ON_NODE_1])
 
     def run(name, **settings):
         checks = doctor.run_checks(Settings(**{"directory": directory, "ram_bytes": MIB, **settings}), sysfs)
@@ -130,9 +119,15 @@ def test_the_remote_must_answer_and_should_evict(check, tmp_path):
     [([], 13000, "nvidia-smi"), ([GPU_ON_NODE_0], 11080, "CUDA 12 or later"), ([GPU_ON_NODE_0], 12040, "[cu12]")],
 )
 def test_cuda_needs_a_gpu_a_recent_driver_and_cupy(check, monkeypatch, gpus, version, advice):
-    monkeypatch.setattr(ctypes, "CDLL", lambda _: Driver(gpus, version))
+    pretend_driver(monkeypatch, gpus, version)
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert advice in check("CUDA")
+
+
+@pytest.mark.parametrize("torch_cuda", ["13.0", None])
+def test_a_torch_that_cannot_use_the_driver_is_a_warning(check, monkeypatch, torch_cuda):
+    pretend_driver(monkeypatch, [GPU_ON_NODE_0], 12080, torch_cuda)
+    assert check("CUDA").startswith("warning: torch 2.13.0 is built for") and "build for CUDA 12" in check("CUDA")
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import torch
 
 from inferd.config import EngineConfig
 from inferd.errors import StartupError
+from kvd.cuda_driver import Obstacle, find_driver
 from shm.memory import DEFAULT_POOL_SHARE, available_bytes
 
 log = logging.getLogger("inferd")
@@ -39,10 +40,18 @@ def ranks_share_a_gpu() -> bool:
 
 
 def choose_device(config: EngineConfig, place: Place) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if config.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise StartupError(f"--device cuda: torch {torch.__version__} finds no CUDA GPU")
+        if driver := find_driver():
+            obstacle = driver.obstacle() or Obstacle(
+                f"torch {torch.__version__} cannot use the {driver}",
+                "`python -c 'import torch; torch.cuda.init()'` says why",
+            )
+            raise StartupError(f"{obstacle.cause}; {obstacle.remedy}. To serve on the CPU, pass --device cpu")
+        if config.device == "cuda":
+            raise StartupError("--device cuda: there is no NVIDIA driver (in Docker, pass --gpus all)")
+        return torch.device("cpu")
     gpus = torch.cuda.device_count()
     if place.local_size > gpus and not ranks_share_a_gpu():
         sizes = ", ".join(str(size) for size in range(1, gpus + 1) if config.tensor_parallel_size % size == 0)
