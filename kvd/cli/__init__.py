@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kvd.cli import bench, listing, manage, replay, reports, run, top
+from kvd.cli import bench, flags, listing, manage, replay, reports, run, top
 from kvd.errors import KvdError
 from kvd.printable import printable
 from shm.errors import PoolError
@@ -22,7 +22,16 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*run.COMMANDS, *reports.COMMANDS, listing.ls, top.top, *manage.COMMANDS, bench.bench, replay.replay],
+    commands=[
+        *run.COMMANDS,
+        *reports.COMMANDS,
+        listing.ls,
+        top.top,
+        *manage.COMMANDS,
+        bench.bench,
+        flags.flags,
+        replay.replay,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(package_name="kvd-inferd", prog_name="kvd")
