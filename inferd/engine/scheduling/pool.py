@@ -1,6 +1,7 @@
 """The pages or state slots of one cache group: who holds them, and which can be found again by key."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class Pool:
@@ -8,6 +9,8 @@ class Pool:
 
     def __init__(self, units: int) -> None:
         self.units = units
+        self.on_change: Callable[[list[bytes], bool], None] = lambda keys, present: None
+        """Is told of all keys that become findable, or stop being so."""
         self._free = list(range(units, 0, -1))
         self._holders = [0] * (units + 1)
         self._by_key: dict[bytes, int] = {}
@@ -37,7 +40,8 @@ class Pool:
             unit = self._free.pop()
         elif idle := self._idle_spare or self._idle_valued:
             unit, _ = idle.popitem(last=False)
-            del self._by_key[self._keys.pop(unit)]
+            del self._by_key[key := self._keys.pop(unit)]
+            self.on_change([key], False)
             self._valued.discard(unit)
         else:
             return 0
@@ -72,6 +76,7 @@ class Pool:
         if key not in self._by_key:
             self._by_key[key] = unit
             self._keys[unit] = key
+            self.on_change([key], True)
 
     def publish_all(self, units: list[int], keys: list[bytes], valued: bool) -> None:
         """`publish` for a whole hit, and with `valued` also `set_valued`."""
@@ -79,6 +84,7 @@ class Pool:
             self._by_key.update(zip(keys, units, strict=True))
             self._keys.update(zip(units, keys, strict=True))
             self._valued.update(units if valued else ())
+            self.on_change(keys, True)
             return
         for unit, key in zip(units, keys, strict=True):
             self.publish(unit, key)
@@ -96,6 +102,7 @@ class Pool:
 
     def forget(self) -> None:
         """Drops every key. Held units stay with their holders."""
+        self.on_change(list(self._by_key), False)
         self._free += [*self._idle_spare, *self._idle_valued]
         for table in (self._idle_spare, self._idle_valued, self._by_key, self._keys, self._valued):
             table.clear()

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from inferd.engine.commands import Done, Stored, Supersede, Touch
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, needed_blocks
+from inferd.engine.scheduling.journal import Journal
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.engine.scheduling.snapshots import Keep, Lineage, Snapshot
 from inferd.engine.scheduling.transfers import Transfers
@@ -15,6 +16,7 @@ class Publisher:
     def __init__(self, cache: Cache, transfers: Transfers | None) -> None:
         self._cache = cache
         self._transfers = transfers
+        self.journal: Journal | None = None
         self._items: list[Stored] = []
         self._owners: set[Sequence] = set()
         self.stores_under_way: set[int] = set()
@@ -28,6 +30,8 @@ class Publisher:
         """The sequence has its hit in place. What only the device had goes to kvd again."""
         home = seq.home
         home.published_blocks = home.stored_snapshot = hit.blocks
+        if self.journal:
+            self.journal.used(seq.keys[: hit.blocks])
         if seq.tiers:
             for index, (group, own, tiers) in enumerate(zip(self._cache.groups, hit.units, hit.tiers, strict=True)):
                 for block in needed_blocks(group, hit.blocks):
@@ -42,6 +46,8 @@ class Publisher:
     def publish_pages(self, seq: Sequence, group: int, blocks: list[int]) -> None:
         pages, keys = seq.home.pages[group], seq.keys
         valued = group not in self._cache.windows  # A window's pages matter only where there is a snapshot.
+        if self.journal and blocks:
+            self.journal.named(seq, blocks[0], blocks[-1] + 1)
         self._cache.pools[group].publish_all([pages[at] for at in blocks], [keys[at] for at in blocks], valued)
 
     def advance(self, seq: Sequence, snapshots: dict[int, int]) -> None:
