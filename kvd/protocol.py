@@ -291,6 +291,24 @@ class TierStatus(msgspec.Struct):
     healthy: bool = True
 
 
+class WhatIf(msgspec.Struct):
+    """What one tier alone would have hit, beside the engines' own caches, at `scale` times its size."""
+
+    tier: str
+    scale: float
+    capacity_bytes: int
+    hit_tokens: int = 0
+
+
+class Estimate(msgspec.Struct):
+    """Sums over the lookups that the estimator has studied."""
+
+    what_ifs: list[WhatIf]
+    lookup_tokens: int = 0
+    saved_prefill_s: float = 0.0
+    lost_events: int = 0  # requests that came too fast for it
+
+
 class Status(Message):
     version: str
     pid: int
@@ -305,6 +323,19 @@ class Status(Message):
     leased_objects: int
     reserved_objects: int
     counters: dict[str, int]  # since this daemon started; docs/protocol.md lists them
+    estimate: Estimate | None = None
+
+
+class ReadTraffic(Message):
+    """Read engines' last requests, from the cursor of an earlier reply or from now on. Answered by `Traffic`."""
+
+    cursor: Count | None = None
+
+
+class Traffic(Message):
+    cursor: int
+    lost: int  # events that were dropped before they were read
+    events: list[bytes]  # MessagePack, as `kvd.sizing.events` declares
 
 
 class ListNamespaces(Message):
@@ -441,6 +472,7 @@ class Verified(Message):
 EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch | Forgotten
 AdminRequest = (
     GetStatus
+    | ReadTraffic
     | ListNamespaces
     | ListTenants
     | ListClients
@@ -462,6 +494,7 @@ Reply = (
     | Reserved
     | Committed
     | Status
+    | Traffic
     | Namespaces
     | Tenants
     | Clients

@@ -26,6 +26,10 @@ _MAX_LINE_LETTERS = 4 << 20
 class _Line(msgspec.Struct):
     input_length: protocol.Count
     hash_ids: Annotated[list[int | str], msgspec.Meta(max_length=protocol.MAX_CHAIN_BLOCKS)]
+    # `kvd record` adds these.
+    block_tokens: Annotated[int, msgspec.Meta(ge=1, le=protocol.MAX_BLOCK_TOKENS)] = 512
+    token_bytes: protocol.Count = 0
+    snapshot_bytes: protocol.Count = 0
 
 
 class Prompt(NamedTuple):
@@ -41,6 +45,12 @@ class Shape:
     snapshot_bytes: int = 0
 
 
+class Trace(NamedTuple):
+    prompts: list[Prompt]
+    block_tokens: int
+    shape: Shape | None  # if the trace gives it
+
+
 class Outcome(NamedTuple):
     """Shares of all prompt tokens."""
 
@@ -48,29 +58,37 @@ class Outcome(NamedTuple):
     lru_hit_rate: float
 
 
-def read_trace(path: Path, block_tokens: int) -> list[Prompt]:
+def read_trace(path: Path, block_tokens: int | None = None) -> Trace:
+    """The first line gives the shape and, unless the caller does, the blocks' size."""
+    trace = None
+    for origin, line in _lines(path):
+        shape = Shape(line.token_bytes, line.snapshot_bytes) if line.token_bytes else None
+        trace = trace or Trace([], block_tokens or line.block_tokens, shape)
+        if abs(len(line.hash_ids) - line.input_length / trace.block_tokens) > 1:
+            raise KvdError(
+                f"{origin}: {len(line.hash_ids)} hash_ids for {line.input_length} tokens do not fit blocks of "
+                f"{trace.block_tokens}; give the trace's size with --block-tokens"
+            )
+        if shape != trace.shape:
+            raise KvdError(f"{origin} was recorded from another model than the lines before it; replay each by itself")
+        trace.prompts.append(Prompt(line.input_length, b"".join(_chained(line.hash_ids))))
+    if trace is None or not any(prompt.tokens for prompt in trace.prompts):
+        raise KvdError(f"{path} has no prompts")
+    return trace
+
+
+def _lines(path: Path) -> Iterator[tuple[str, _Line]]:
+    decoder = msgspec.json.Decoder(_Line, strict=False)  # Data frames write whole numbers as 512.0.
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = enumerate(iter(lambda: file.readline(_MAX_LINE_LETTERS), ""), 1)
-            prompts = [_parse(text, block_tokens, f"{path}, line {number}") for number, text in lines if text.strip()]
+            for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE_LETTERS), ""), 1):
+                origin = f"{path}, line {number}"
+                if text.strip():
+                    yield origin, decoder.decode(text)
     except UnicodeDecodeError:
         raise KvdError(f"{path} is not UTF-8 text; unpack it, or save it as UTF-8") from None
-    if not any(prompt.tokens for prompt in prompts):
-        raise KvdError(f"{path} has no prompts")
-    return prompts
-
-
-def _parse(text: str, block_tokens: int, origin: str) -> Prompt:
-    try:
-        line = msgspec.json.decode(text, type=_Line, strict=False)  # Data frames write whole numbers as 512.0.
     except (msgspec.DecodeError, RecursionError) as error:
         raise KvdError(f"{origin}: {error}. Each line is one JSON object with input_length and hash_ids") from None
-    if abs(len(line.hash_ids) - line.input_length / block_tokens) > 1:
-        raise KvdError(
-            f"{origin}: {len(line.hash_ids)} hash_ids for {line.input_length} tokens do not fit blocks of "
-            f"{block_tokens}; give the trace's size with --block-tokens"
-        )
-    return Prompt(line.input_length, b"".join(_chained(line.hash_ids)))
 
 
 def _chained(ids: list[int | str]) -> Iterator[bytes]:
@@ -80,7 +98,7 @@ def _chained(ids: list[int | str]) -> Iterator[bytes]:
         yield key
 
 
-def _snapshots(prompt: Prompt, block_tokens: int, resumed: int, fork: int) -> dict[int, int]:
+def snapshot_places(prompt: Prompt, block_tokens: int, resumed: int, fork: int) -> dict[int, int]:
     """Where an engine that resumed at one block count takes snapshots, and their priorities."""
     end = min(prompt.tokens // block_tokens, len(prompt.chain) // protocol.KEY_BYTES)
     places = dict.fromkeys(range(0, end, max(SNAPSHOT_TOKENS // block_tokens, 1)), 0) | {min(fork, end): 1, end: 1}
@@ -105,7 +123,7 @@ class _Policy:
         chain = as_keys(prompt.chain)
         self._store(self._groups[0], chain, np.flatnonzero(survey.tiers[: len(chain)] == protocol.NOWHERE), 0)
         for group in self._groups[1:]:
-            snapshots = _snapshots(prompt, block_tokens, survey.longest, survey.fork)
+            snapshots = snapshot_places(prompt, block_tokens, survey.longest, survey.fork)
             self._store(group, chain, np.array([*snapshots], np.int64) - 1, np.array([*snapshots.values()], np.uint8))
         while (excess := int(catalog.group_rows @ catalog.group_pages) - self._capacity_pages) > 0:
             victims = self._eviction.victims(excess)
@@ -139,7 +157,7 @@ class _Lru:
         snapshots: set[int] = set()
         if len(self._pages) > 1:
             resumed = next((position for position in range(fork, 0, -1) if (1, keys[position - 1]) in held), 0)
-            snapshots = {resumed, *_snapshots(prompt, block_tokens, resumed, fork)}
+            snapshots = {resumed, *snapshot_places(prompt, block_tokens, resumed, fork)}
         for block in reversed(range(len(keys))):
             for group in (1, 0) if block + 1 in snapshots else (0,):
                 self._free_pages -= 0 if (group, keys[block]) in held else self._pages[group]

@@ -54,6 +54,7 @@ class Settings:
     remote_compression: str = "zstd"
     metrics_host: str = "127.0.0.1"
     metrics_port: int | None = None
+    estimate: bool = True
     lease_timeout_s: float = 60.0
     disk_timeout_s: float = 10.0
     remote_timeout_s: float = 2.0
@@ -167,6 +168,7 @@ _READERS: dict[str, tuple[str, Callable[[object], Any]]] = {
     "remote-compression": ("remote_compression", _compression),
     "metrics-host": ("metrics_host", _text),
     "metrics-port": ("metrics_port", _port),
+    "estimate": ("estimate", _switch),
     "lease-timeout": ("lease_timeout_s", _seconds(3600)),
     # Well under the minute after which a client gives up on a request.
     "disk-timeout": ("disk_timeout_s", _seconds(20)),

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from kvd.cli import bench, flags, listing, manage, replay, reports, run, top
+from kvd.cli import bench, flags, listing, manage, record, replay, reports, run, top
 from kvd.errors import KvdError
 from kvd.printable import printable
 from shm.errors import PoolError
@@ -30,6 +30,7 @@ class _Commands(click.Group):
         *manage.COMMANDS,
         bench.bench,
         flags.flags,
+        record.record,
         replay.replay,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},

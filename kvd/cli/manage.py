@@ -14,7 +14,7 @@ from kvd.settings import nearest, parse_quota
 from kvd.sizes import format_size
 
 
-def _find(admin: Admin, name: str) -> str:
+def find_namespace(admin: Admin, name: str) -> str:
     """The namespace that `name` means: its own name or, where that is unambiguous, its model's."""
     known = admin.ask(protocol.ListNamespaces(), protocol.Namespaces).namespaces
     found = [info.name for info in known if info.name == name] or [info.name for info in known if info.model == name]
@@ -50,7 +50,7 @@ def evict(
     if ram_only and (remote or tenant is not None):
         raise click.UsageError("--ram-only goes with neither --remote nor --tenant")
     with Admin(directory) as admin:
-        name = None if namespace is None else _find(admin, namespace)
+        name = None if namespace is None else find_namespace(admin, namespace)
         request = protocol.Evict(name, ram_only, remote) if tenant is None else protocol.EvictTenant(tenant, name)
         tiers = {tier.tier for tier in admin.ask(protocol.GetStatus(), protocol.Status).tiers}
         reply = admin.ask(request, protocol.Evicted)
@@ -73,7 +73,7 @@ def _note(text: str) -> None:
 
 def _set_pin(directory: Path, namespace: str, *, pinned: bool) -> None:
     with Admin(directory) as admin:
-        name = _find(admin, namespace)
+        name = find_namespace(admin, namespace)
         admin.ask(protocol.Pin(name, pinned), protocol.Ok)
     click.echo(f"{'pinned' if pinned else 'unpinned'} {printable(name)}")
 
@@ -108,7 +108,7 @@ def quota(directory: Path, tenant: int | None, words: tuple[str, ...]) -> None:
         raise click.BadParameter(str(error)) from None
     with Admin(directory) as admin:
         if tenant is None:
-            name = _find(admin, words[0])
+            name = find_namespace(admin, words[0])
             admin.ask(protocol.SetQuota(name, quota_bytes), protocol.Ok)
         else:
             name = f"the tenant {tenant:08x}"

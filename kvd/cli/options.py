@@ -32,6 +32,7 @@ _SETTINGS = [
     click.option("--remote-compression", metavar="none|zstd", help="For the remote tier.  [default: zstd]"),
     click.option("--metrics-port", metavar="PORT", help="Serve Prometheus metrics on this port."),
     click.option("--metrics-host", metavar="HOST", help="The metrics' address.  [default: 127.0.0.1]"),
+    click.option("--estimate/--no-estimate", default=None, help="Estimate other sizes' hit rates.  [default: do]"),
     click.option("--lease-timeout", metavar="TIME", help="When a stalled reader's lease expires.  [default: 60s]"),
     click.option("--disk-timeout", metavar="TIME", help="When a disk counts as stalled.  [default: 10s]"),
     click.option("--remote-timeout", metavar="TIME", help="When the remote tier counts as stalled.  [default: 2s]"),

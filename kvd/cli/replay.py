@@ -1,6 +1,7 @@
 """The `kvd replay` command."""
 
 import re
+from dataclasses import astuple
 from pathlib import Path
 
 import click
@@ -37,27 +38,25 @@ def _capacity_bytes(text: str, token_bytes: int) -> int:
 @click.option(
     "--model",
     type=click.Choice(list(_SHAPES), case_sensitive=False),
-    default="attention",
-    show_default=True,
-    help="Whose shape to take. `attention` has 64 KiB a token and no snapshots.",
+    help="Whose shape to take.  [default: the recorded one, or `attention`: 64 KiB a token and no snapshots]",
 )
 @click.option("--token-size", type=size, metavar="SIZE", help="Another model's KV for one token, in all layers.")
 @click.option("--snapshot-size", type=size, metavar="SIZE", help="Its recurrent state, or its whole sliding window.")
-@click.option("--block-tokens", type=click.IntRange(1, 1 << 16), default=512, show_default=True, help="The trace's.")
+@click.option("--block-tokens", type=click.IntRange(1, 1 << 16), help="The trace's.  [default: as recorded, or 512]")
 @click.option("--dir", hidden=True, expose_value=False)  # every command takes it, but this one needs no daemon
 @json_option
 def replay(
     trace: Path,
     capacities: tuple[str, ...],
-    model: str,
+    model: str | None,
     token_size: int | None,
     snapshot_size: int | None,
-    block_tokens: int,
+    block_tokens: int | None,
     as_json: bool,
 ) -> None:
     """Show the share of a trace's prompt tokens that a cache of each capacity would hit.
 
-    TRACE is in Mooncake's format: a JSON object a line, with input_length and hash_ids.
+    TRACE comes from `kvd record`, or is in Mooncake's format: a JSON object a line, with input_length and hash_ids.
     """
     from tqdm import tqdm
 
@@ -65,10 +64,10 @@ def replay(
 
     if token_size == 0:
         raise click.BadParameter("a token takes at least one byte", param_hint="--token-size")
-    token_bytes, snapshot_bytes = _SHAPES[model]
+    prompts, block_tokens, recorded = replaying.read_trace(trace, block_tokens)
+    token_bytes, snapshot_bytes = astuple(recorded) if recorded and not model else _SHAPES[model or "attention"]
     shape = replaying.Shape(token_size or token_bytes, snapshot_bytes if snapshot_size is None else snapshot_size)
     sizes = [_capacity_bytes(text, shape.token_bytes) for option in capacities for text in option.split(",")]
-    prompts = replaying.read_trace(trace, block_tokens)
     with tqdm(total=len(sizes) * len(prompts), desc="replaying", unit=" prompts", leave=False, disable=None) as bar:
         outcomes = [replaying.replay(prompts, block_tokens, shape, size_bytes, bar.update) for size_bytes in sizes]
     results = [

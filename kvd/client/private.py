@@ -42,7 +42,7 @@ class PrivateDaemon:
         source = Path(__file__).absolute()
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(source.parents[2])]))
         serve = [sys.executable, "-P", "-m", "kvd", "serve", f"--dir={self.directory}", f"--ram={self.size_bytes}"]
-        serve.append("--quiet")
+        serve += ["--quiet", "--no-estimate"]
         keeper = [sys.executable, "-IS", str(source.with_name("keeper.py")), str(os.getpid()), str(self.directory)]
         # In a session of its own, the keeper outlives a signal to this process's group.
         self._keeper = subprocess.Popen(keeper + serve, stdin=subprocess.PIPE, env=environment, start_new_session=True)

@@ -24,6 +24,7 @@ from kvd.core.requests.lookup import Survey
 from kvd.core.requests.promotion import Promotions
 from kvd.core.requests.reservations import Batch, Reservations
 from kvd.core.requests.sessions import Call, Lease, Session, SessionGroup, block_keys, column, describe_groups, refusal
+from kvd.core.traffic import TrafficLog
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import Message, Ok, ProtocolError, SegmentInfo
 from shm.headers import PAGE_BYTES, stored_at_s
@@ -63,6 +64,7 @@ class Machine:
         self.awaited: dict[int, Callable[[Any], None]] = {}  # what to do with the event that ends each ticket
         self.reservations = Reservations(store, random, wall_clock)
         self.bans = Bans()
+        self.traffic = TrafficLog()
         self.has_work = False  # an erasure can go on at once
         self.levels = [WriteBehind(store, tier, self.tickets) for tier in tiers]
         self.set_aside: dict[int, np.ndarray] = {}
@@ -184,6 +186,7 @@ class Machine:
                 return session.unanswered.add(call.request)
             case protocol.Reserve():
                 self._reserving.append((call, session, Batch.parse(session, request)))
+                self.traffic.note(self.now_s, session, request)
                 session.unanswered.add(call.request)
                 return self._place_reservations()
             case protocol.Commit():
@@ -201,6 +204,7 @@ class Machine:
                 self.bans.confirm(session.client, request.notice)
             case protocol.Touch():
                 self._touch(session.group(request.group), request)
+        self.traffic.note(self.now_s, session, request)
         self._reply(call, session, reply)
 
     def _commit(self, session: Session, request: protocol.Commit) -> protocol.Committed:
@@ -234,6 +238,7 @@ class Machine:
             if survey.request.count:
                 self.send()  # recording takes about as long as answering
                 self._record(survey)
+                self.traffic.looked_up(self.now_s, session, survey)
             return
         tier, ticket = self.tiers[level], next(self.tickets)
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from kvd.errors import KvdError
 from kvd.printable import printable
-from kvd.protocol import NamespaceInfo, Status
+from kvd.protocol import Estimate, NamespaceInfo, Status
 from kvd.settings import Settings
 
 Snapshot = Callable[[], tuple[Status, list[NamespaceInfo]]]
@@ -28,6 +28,17 @@ def _labels(*names: str) -> list[str]:
     return [printable(name.replace("\\", "\\\\")) for name in names]
 
 
+def _estimated(estimate: Estimate) -> Iterator[Metric]:
+    yield CounterMetricFamily("kvd_saved_prefill_seconds", "Engines' time saved, estimated", estimate.saved_prefill_s)
+    yield CounterMetricFamily("kvd_estimate_lookup_tokens", "Prompt tokens in the estimate", estimate.lookup_tokens)
+    yield CounterMetricFamily("kvd_estimate_lost_events", "Requests left out of the estimate", estimate.lost_events)
+    about = "Tokens that a tier alone would have hit at a multiple of its size"
+    hits = CounterMetricFamily("kvd_estimate_hit_tokens", about, labels=["tier", "scale"])
+    for what_if in estimate.what_ifs:
+        hits.add_metric([what_if.tier, f"{what_if.scale:g}"], what_if.hit_tokens)
+    yield hits
+
+
 class _StateCollector(Collector):
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -44,6 +55,8 @@ class _StateCollector(Collector):
             else:
                 yield CounterMetricFamily(f"kvd_{name}", _about(name), value)
         yield from families.values()
+        if status.estimate:
+            yield from _estimated(status.estimate)
         for name in _GAUGES:
             yield GaugeMetricFamily(f"kvd_{name}", _about(name), getattr(status, name))
         for name in ("capacity_bytes", "used_bytes", "objects", "healthy"):

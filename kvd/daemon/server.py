@@ -23,6 +23,7 @@ from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Call
 from kvd.core.tier import Tier
 from kvd.daemon.directory import CELLS, CLIENTS, HEADERS
+from kvd.daemon.estimating import START_INTERVAL_S, EstimatorProcess
 from kvd.daemon.group_files import load_entries, save_entries
 from kvd.daemon.liveness import Liveness
 from kvd.errors import KvdError
@@ -62,6 +63,8 @@ class Server:
         self._machine = self._recover(self._open_tiers(settings, stack), settings)
         self._background = stack.enter_context(ThreadPoolExecutor(1, "kvd-verify"))
         self._admin = Admin(self._machine, self._in_background, settings.max_age_s)
+        self._estimates, self._estimator = settings.estimate, EstimatorProcess(self._directory)
+        stack.callback(self._estimator.close)
         self._state_lock = threading.Lock()  # the metrics' thread reads the state between two requests
         self._observe: Callable[[str, float], None] | None = None
         if settings.metrics_port is not None:
@@ -122,7 +125,10 @@ class Server:
     def _status(self) -> protocol.Status:
         locked_bytes = sum(segment.locked_bytes for segment in self._segments)
         uptime_s = time.monotonic() - self._started_s
-        return self._admin.status(_version(), os.getpid(), uptime_s, locked_bytes, self._segments[0].huge_pages)
+        status = self._admin.status(_version(), os.getpid(), uptime_s, locked_bytes, self._segments[0].huge_pages)
+        status.counters |= self._machine.traffic.counters
+        status.estimate = self._estimator.latest
+        return status
 
     def _snapshot(self) -> tuple[protocol.Status, list[protocol.NamespaceInfo]]:
         with self._state_lock:
@@ -139,6 +145,8 @@ class Server:
         log.info("%s", summary)
         notify(f"READY=1\nSTATUS=serving {size} of RAM")
         chores = [_Every(_TICK_S, self._check_clients), _Every(_TIDY_S, self._tidy)]
+        if self._estimates:
+            chores.append(_Every(START_INTERVAL_S, self._keep_estimating))
         if interval_s := watchdog_interval_s():
             chores.append(_Every(interval_s, lambda: notify("WATCHDOG=1")))
         while not stopping.is_set():
@@ -167,6 +175,10 @@ class Server:
         for client in self._liveness.departed():
             self._machine.counters["departed_clients"] += 1
             self._machine.client_gone(client)
+
+    def _keep_estimating(self) -> None:
+        if self._machine.counters["lookups"]:
+            self._estimator.keep_running()
 
     def _tidy(self) -> None:
         self._liveness.adopt()
@@ -199,14 +211,21 @@ class Server:
             machine.handle(call, envelope.epoch, request)
         elif isinstance(request, protocol.GetStatus):
             machine.outbox.append((call, self._status()))
+        elif isinstance(request, protocol.ReadTraffic):
+            machine.outbox.append((call, machine.traffic.read(request.cursor)))
         else:
             self._admin.handle(call, request)
 
     def _send(self) -> None:
         machine = self._machine
         for call, reply in machine.outbox:
+            envelope = Envelope(machine.epoch, call.client, call.request)
+            try:
+                protocol.encode_into(self._frame, envelope, reply)
+            except (ValueError, TypeError, OverflowError) as error:  # One reply is never worth the daemon.
+                log.error("cannot encode the reply to %s: %a", call.kind, str(error))
+                protocol.encode_into(self._frame, envelope, Error("failed", "kvd cannot encode its reply; see its log"))
             # A ROUTER never blocks: it drops what a peer that does not read has no room for.
-            protocol.encode_into(self._frame, Envelope(machine.epoch, call.client, call.request), reply)
             self._socket.send(call.route, _MORE)
             self._socket.send(self._frame)
             if self._observe and not isinstance(reply, protocol.Forget):

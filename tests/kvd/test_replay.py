@@ -17,13 +17,13 @@ def write_trace(path, prompts):
 
 
 def test_a_real_trace_hits_far_more_than_under_lru():
-    prompts = read_trace(shared_file("traces/conversation_trace.jsonl"), 512)
+    prompts = read_trace(shared_file("traces/conversation_trace.jsonl"), 512).prompts
     outcome = replay(prompts, 512, Shape(TOKEN_BYTES), 10**6 * TOKEN_BYTES)
     assert outcome.hit_rate >= 0.10 and round(outcome.lru_hit_rate, 3) == 0.054
 
 
 def test_a_hybrid_shape_beats_lru_on_a_real_trace():
-    prompts = read_trace(shared_file("traces/conversation_trace.jsonl"), 512)[:3000]
+    prompts = read_trace(shared_file("traces/conversation_trace.jsonl"), 512).prompts[:3000]
     outcome = replay(prompts, 512, Shape(TOKEN_BYTES, 147 << 20), 10**6 * TOKEN_BYTES)
     assert outcome.hit_rate > 1.1 * outcome.lru_hit_rate
 
@@ -41,7 +41,7 @@ def popular(rng):
 @pytest.mark.parametrize("traffic", [asked_twice, popular])
 def test_the_policy_learns_other_traffic_too(tmp_path, traffic):
     documents = [[f"{name}/{block}" for block in range(10)] for name in traffic(random.Random(0))]
-    prompts = read_trace(write_trace(tmp_path / "trace", documents), 512)
+    prompts = read_trace(write_trace(tmp_path / "trace", documents), 512).prompts
     outcome = replay(prompts, 512, Shape(TOKEN_BYTES), 400 * 512 * TOKEN_BYTES)
     assert outcome.hit_rate > outcome.lru_hit_rate > 0.1
 

@@ -107,6 +107,17 @@ class Survey:
         self.longest = int(self._positions[-1]) if len(self._positions) else 0
         self.hit_blocks = self.longest * self._rule.blocks_per_position[self._counted]
 
+    @property
+    def chain(self) -> np.ndarray:
+        """The object keys of the first paged group's blocks."""
+        return self.keys[self._chains[self._counted]]
+
+    def fork_and_engine_blocks(self) -> tuple[int, int]:
+        """The fork, and the hit that the engine has by itself, in the blocks of `chain`."""
+        own = self._rule.positions([self.held[span] for span in self._chains])[0] if any(self.request.held) else ()
+        blocks_per_position = self._rule.blocks_per_position[self._counted]
+        return self.fork * blocks_per_position, int(own[-1]) * blocks_per_position if len(own) else 0
+
     def worth_asking(self, tier: int, store: RamStore) -> np.ndarray:
         """Indices into `keys`. A disk answers at once; a server is asked only for what could make the hit longer."""
         wanted = self.tiers == NOWHERE

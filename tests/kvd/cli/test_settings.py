@@ -67,6 +67,7 @@ EXAMPLES = {
     "remote-compression": ("none", '"none"', {"remote_compression": "none"}),
     "metrics-host": ("::1", '"::1"', {"metrics_host": "::1"}),
     "metrics-port": ("9470", "9470", {"metrics_port": 9470}),
+    "estimate": ("false", "false", {"estimate": False}),
     "lease-timeout": ("90", "90", {"lease_timeout_s": 90}),
     "disk-timeout": ("5s", '"5s"', {"disk_timeout_s": 5}),
     "remote-timeout": ("500ms", "0.5", {"remote_timeout_s": 0.5}),
