@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from inferd.api.dialects.messages import errors as anthropic_errors
 from inferd.api.errors import ApiError
 from inferd.api.gate import cors
 from inferd.api.gate.access import Keys, Need
@@ -26,6 +27,12 @@ log = logging.getLogger(__name__)
 _ROUTES = [
     ("POST", "/v1/chat/completions", Routes.chat),
     ("POST", "/v1/completions", Routes.completions),
+    ("POST", "/v1/responses", Routes.responses),
+    ("POST", "/v1/responses/input_tokens", Routes.count_response_tokens),
+    ("GET", "/v1/responses/{id}", Routes.stored_response),
+    ("DELETE", "/v1/responses/{id}", Routes.delete_response),
+    ("POST", "/v1/messages", Routes.messages),
+    ("POST", "/v1/messages/count_tokens", Routes.count_message_tokens),
     ("POST", "/v1/chat/completions/render", Routes.render_chat),
     ("POST", "/v1/completions/render", Routes.render_completions),
     ("GET", "/v1/models", Routes.models),
@@ -122,20 +129,21 @@ class App:
                     response = await handler(request)
             exchange.status = response.status
         except Exception as error:
-            response = self._refuse(exchange, _as_refusal(error, request))
+            response = self._refuse(exchange, request, _as_refusal(error, request))
         finally:
             self._log(exchange, request)
         response.headers["X-Request-Id"] = exchange.id
         return response
 
-    def _refuse(self, exchange: Exchange, refusal: ApiError) -> web.StreamResponse:
+    def _refuse(self, exchange: Exchange, request: web.Request, refusal: ApiError) -> web.StreamResponse:
         exchange.error_code = refusal.code
         if self._loaded:
             self._loaded.metrics.request_refused(refusal.status)
         if exchange.status:  # The reply has begun, so only its abrupt end can say that it is not whole.
             exchange.abort()
         exchange.status = exchange.status or refusal.status
-        return refusal.response()
+        is_anthropics = request.path.startswith("/v1/messages")
+        return refusal.response(anthropic_errors.error_body(refusal) if is_anthropics else refusal.body())
 
     def _log(self, exchange: Exchange, request: web.Request) -> None:
         """Probes are left out, since routers send many each second."""

@@ -15,6 +15,14 @@ from inferd.api.dialects.chat.reply import ChatReply
 from inferd.api.dialects.chat.request import ChatBody, read_chat
 from inferd.api.dialects.completions.reply import CompletionReply
 from inferd.api.dialects.completions.request import CompletionBody, decode_prompts, prepare_completion
+from inferd.api.dialects.messages.body import MessagesBody
+from inferd.api.dialects.messages.errors import prompt_too_long
+from inferd.api.dialects.messages.reply import MessagesReply
+from inferd.api.dialects.messages.request import read_messages
+from inferd.api.dialects.responses.body import ResponsesBody
+from inferd.api.dialects.responses.reply import ResponseReply
+from inferd.api.dialects.responses.request import read_response
+from inferd.api.dialects.responses.store import Owner, ResponseStore
 from inferd.api.dialects.tokens import DetokenizeBody, TokenizeBody, detokenized, tokenized
 from inferd.api.encoding import encode_in_steps, encoded_response
 from inferd.api.errors import ApiError
@@ -24,6 +32,7 @@ from inferd.api.monitoring.metrics import Metrics
 from inferd.api.settings import ServerSettings
 from inferd.api.wire import Json, json_response
 from inferd.engine.client import EngineClient
+from inferd.text.errors import TooLongError
 
 
 class Routes:
@@ -32,6 +41,7 @@ class Routes:
         self._model = model
         self._names = settings.model_names
         self.generator = Generator(engine, model.tokenizer, metrics, settings)
+        self._responses = ResponseStore()
         self._created = int(time.time())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
@@ -42,6 +52,45 @@ class Routes:
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, CompletionBody, self._begin_completion)
+
+    async def responses(self, request: web.Request) -> web.StreamResponse:
+        def begin(body: ResponsesBody) -> Reply:
+            asked = read_response(body, _owner(body.cache_salt), self._responses)
+            return ResponseReply(asked, self._prepare(asked.chat), self._responses)
+
+        return await self._generate(request, ResponsesBody, begin)
+
+    async def count_response_tokens(self, request: web.Request) -> web.Response:
+        def work(data: bytes) -> Json:
+            body = self._read(data, ResponsesBody)
+            chat = read_response(body, _owner(body.cache_salt), self._responses).chat
+            return {"object": "response.input_tokens", "input_tokens": len(chat_tokens(chat, self._model))}
+
+        return await _answer(work)
+
+    async def stored_response(self, request: web.Request) -> web.Response:
+        owner = _owner(Exchange.current().salt(request.query.get("cache_salt")))
+        return await _answer(lambda _: self._responses.response(owner, request.match_info["id"]))
+
+    async def delete_response(self, request: web.Request) -> web.Response:
+        owner = _owner(Exchange.current().salt(request.query.get("cache_salt")))
+        self._responses.delete(owner, request.match_info["id"])
+        return json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
+
+    async def messages(self, request: web.Request) -> web.StreamResponse:
+        def begin(body: MessagesBody) -> Reply:
+            try:
+                return MessagesReply(body, self._prepare(read_messages(body)))
+            except TooLongError as error:
+                raise prompt_too_long(error) from None
+
+        return await self._generate(request, MessagesBody, begin)
+
+    async def count_message_tokens(self, request: web.Request) -> web.Response:
+        def work(data: bytes) -> Json:
+            return {"input_tokens": len(chat_tokens(read_messages(self._read(data, MessagesBody)), self._model))}
+
+        return await _answer(work)
 
     async def render_chat(self, request: web.Request) -> web.Response:
         def work(data: bytes) -> Json:
@@ -117,6 +166,10 @@ class Routes:
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "inferd"}
         return card | {"max_model_len": self._engine.info.max_model_len}
+
+
+def _owner(salt: str | None) -> Owner:
+    return Owner(Exchange.current().tenant, salt or "")
 
 
 async def _answer(work: Callable[[bytes], object]) -> web.Response:

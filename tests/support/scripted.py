@@ -109,6 +109,10 @@ class InProcessServer(HttpClient):
         self.engine.script = [*self.model.tokenizer.encode(text), self.model.tokenizer.eos_id]
         self.engine.run_tokens = run_tokens
 
+    def prompt(self):
+        """The text of the last prompt that a scripted engine was given."""
+        return self.model.tokenizer.decode(list(self.engine.requests[-1].prompt))
+
     def __enter__(self):
         return self
 

@@ -40,6 +40,7 @@ class ChoicesBody(Options, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
     def answer_format(self) -> AnswerFormat | None:
         wanted = self.response_format
@@ -79,9 +80,6 @@ class ChoicesReply(Reply):
         """Further fields of a whole reply, or of a stream's first chunk."""
         return {}
 
-    def completion_tokens(self) -> int:
-        return self.usage.completion_tokens
-
     def whole(self, choices: list[Piece]) -> Json:
         return self._envelope | self.opening() | {"choices": list(map(self.choice, choices)), "usage": self._usage()}
 
@@ -101,11 +99,11 @@ class ChoicesReply(Reply):
         return last + b"data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        usage, completion_tokens = self.usage, self.completion_tokens()
+        usage = self.usage
         return {
             "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": usage.prompt_tokens + completion_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached.total(), **usage.hit_details()},
         }
 

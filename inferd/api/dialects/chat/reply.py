@@ -77,4 +77,5 @@ class ChatReply(ChoicesReply):
 
     def _scored(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(data)}
+        text = f"token_id:{token}" if self._body.return_tokens_as_token_ids else data.decode(errors="replace")
+        return {"token": text, "logprob": finite(logprob), "bytes": list(data)}

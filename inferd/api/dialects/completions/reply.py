@@ -25,8 +25,6 @@ class CompletionReply(ChoicesReply):
         self._token_text = functools.cache(self._read_token)
 
     def choice(self, piece: Piece) -> Json:
-        if self._body.prompt_only:
-            piece = Piece(piece.index, piece.first, prompt_logprobs=piece.prompt_logprobs, finish="length")
         prompt = self.job.requests[piece.index].prompt
         text, tokens = "".join(event.text for event in piece.events if isinstance(event, Text)), piece.tokens
         scores: list[Logprobs | None] = [*piece.logprobs]
@@ -54,9 +52,6 @@ class CompletionReply(ChoicesReply):
         repeats = piece.first and (self._body.echo or self._body.return_token_ids)
         return len(self.job.requests[piece.index].prompt) * TOKEN_BYTES if repeats else 0
 
-    def completion_tokens(self) -> int:
-        return 0 if self._body.prompt_only else self.usage.completion_tokens
-
     def _logprobs(self, index: int, tokens: list[int], scores: list[Logprobs | None]) -> Json:
         texts = [self._token_text(token) for token in tokens]
         offsets = []
@@ -79,4 +74,6 @@ class CompletionReply(ChoicesReply):
         return top
 
     def _read_token(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token).decode(errors="replace") if self._tokenizer else f"token_id:{token}"
+        if self._tokenizer is None or self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return self._tokenizer.token_bytes(token).decode(errors="replace")

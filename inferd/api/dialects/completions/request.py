@@ -31,11 +31,6 @@ class CompletionBody(ChoicesBody, kw_only=True):
     logprobs: Alternatives | None = None
     best_of: Count | None = None
 
-    @property
-    def prompt_only(self) -> bool:
-        """Scoring a prompt takes one step, whose token is then left out."""
-        return bool(self.echo) and self.max_tokens == 0
-
 
 def decode_prompts(data: msgspec.Raw, engine: EngineInfo) -> Prompts:
     """Counts before it decodes, and decodes prompt by prompt, since the body's limit on values leaves these out."""
@@ -57,17 +52,20 @@ def decode_prompts(data: msgspec.Raw, engine: EngineInfo) -> Prompts:
 def prepare_completion(body: CompletionBody, prompts: Prompts, model: TextModel, engine: EngineInfo) -> Job:
     if body.best_of not in (None, 1, body.n):
         raise InputError("best_of", "inferd does not support this field")
+    if body.thinking_token_budget not in (None, -1):
+        raise InputError("thinking_token_budget", "inferd supports this field in chats, but not in raw completions")
     if len(prompts) * (body.n or 1) > MAX_SEQUENCES:
         raise InputError("prompt", f"prompts times n must not exceed {MAX_SEQUENCES}")
     answer = answer_expression(body.answer_format(), model)
     job = make_job(
-        msgspec.structs.replace(body, max_tokens=1) if body.prompt_only else body,
+        body,
         model,
         engine,
         [_encode(prompt, body, model, engine) if isinstance(prompt, str) else prompt for prompt in prompts],
         "prompt",
         copies=body.n or 1,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
+        prompt_only=bool(body.echo) and body.max_tokens == 0,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
         grammar=answer and Lark({}).grammar(answer),
