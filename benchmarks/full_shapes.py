@@ -16,6 +16,7 @@ from inferd.bench.client import Endpoint, Timing
 from inferd.bench.launch import ServerProcess
 
 REPLY_TOKENS = 16
+_YARN = '{"rope_parameters":{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}}'
 _MANY_SHORT = "--max-num-seqs 512 --max-model-len 2048 --max-num-batched-tokens 2048"
 
 
@@ -32,6 +33,9 @@ class Case:
 CASES = {
     "qwen3.5-27b": Case("Qwen3.5-27B", "--max-model-len 262144", 8000),
     "qwen3-32b": Case("Qwen3-32B", "", 8000),
+    "qwen3.5-27b-w4a16": Case("Qwen3.5-27B-W4A16", "--max-model-len 262144", 8000),
+    "qwen3.5-27b-w4a16-asymmetric": Case("Qwen3.5-27B-W4A16-asymmetric", "--max-model-len 262144", 8000),
+    "qwen3-32b-yarn": Case("Qwen3-32B", f"--max-model-len 131072 --hf-overrides {_YARN}", 131_000, 48),
     "gemma-fp8-kv": Case(
         "Gemma-4-31B", "--kv-cache-dtype fp8 --max-model-len 200000 --max-num-batched-tokens 16384", 100_500, 64
     ),

@@ -84,9 +84,21 @@ _NVFP4 = {
     "ignore": ["lm_head", "re:.*linear_attn.*", "re:.*mlp.gate$", "re:.*shared_expert_gate$"],
 }
 
+_QWEN_27B = _qwen3_5(64, 5120, 24, 4, 48, {"intermediate_size": 17_408}, tied=False)
+
+
+def _w4a16(group_size: int, symmetric: bool) -> Config:
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group_size, "symmetric": symmetric}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    ignore = ["lm_head", "re:.*in_proj_[ab]$", "re:mtp.*"]
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups, "ignore": ignore}
+
+
 SHAPES: dict[str, Config] = {
     "Qwen3.5-0.8B": _qwen3_5(24, 1024, 8, 2, 16, {"intermediate_size": 3584}, tied=True),
-    "Qwen3.5-27B": _qwen3_5(64, 5120, 24, 4, 48, {"intermediate_size": 17_408}, tied=False),
+    "Qwen3.5-27B": _QWEN_27B,
+    "Qwen3.5-27B-W4A16": _QWEN_27B | {"quantization_config": _w4a16(128, symmetric=True)},
+    "Qwen3.5-27B-W4A16-asymmetric": _QWEN_27B | {"quantization_config": _w4a16(32, symmetric=False)},
     "Qwen3-32B": _QWEN3_32B,
     "Gemma-4-31B": _nested("gemma4", _GEMMA_31B, tied=True),
     "Qwen3.6-35B-A3B-FP8": _QWEN_35B | {"quantization_config": _BLOCK_FP8},

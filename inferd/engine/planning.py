@@ -83,8 +83,10 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
     if config.wants_longest_context and config.max_model_len is None:
         return _plan_longest(config, source, device_type, usable_bytes)
     if config.max_model_len is not None and config.max_model_len > spec.max_positions:
+        flag = source.stretching_flag(config.max_model_len)
         raise StartupError(
             f"--max-model-len {config.max_model_len} is more than the model's {spec.max_positions} positions"
+            + (f". YaRN stretches it, at some cost to short prompts: add {flag}" if flag else "")
         )
     kv_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else spec.dtype
     layout = Layout(spec.dtype, kv_dtype, spec.hidden_size, config.tensor_parallel_size)

@@ -11,7 +11,7 @@ from torch import Tensor
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
 from inferd.weights.formats.base import Matrix, WeightFormat
-from inferd.weights.formats.scheme import Scheme
+from inferd.weights.schemes.scheme import Scheme
 from inferd.weights.tensors import Fill, Stored, Tensors, normal
 from inferd_kernels.matmul import Dense, Weight, linear
 
@@ -76,10 +76,12 @@ class Builder:
         dtype: torch.dtype,
         tensors: Tensors | None = None,
         on_loaded: Callable[[int], object] = lambda size_bytes: None,
+        scales_kv: bool = False,
     ) -> None:
         self.shard, self.dtype = shard, dtype
         self.device = tensors.device if tensors else torch.device("cpu")
         self._scheme, self._tensors, self._on_loaded = scheme, tensors, on_loaded
+        self._scales_kv = scales_kv
         self._products: list[tuple[WeightFormat, Sequence[Matrix]]] = []
         self.size_bytes = 0
         """Of this rank's weights."""
@@ -97,9 +99,18 @@ class Builder:
 
     def scalar(self, name: str, fill: Fill) -> float:
         """A number that is stored beside the parameters."""
-        if self._tensors is None or self.device.type == "meta":
-            return math.nan
-        return self._tensors.read(Stored(name, (1,), self.dtype, fill)).item()
+        number = self._tensors.read(Stored(name, (1,), self.dtype, fill)) if self._tensors else None
+        return math.nan if number is None or number.is_meta else number.item()
+
+    def kv_scale(self, attention: str, letter: str) -> float:
+        """What an FP8 cache divides a layer's keys ("k") or values ("v") by."""
+        for name in (f"{attention}.{letter}_proj.{letter}_scale", f"{attention}.{letter}_scale"):
+            if self._scales_kv and self._tensors and self._tensors.has(name):
+                scale = self._tensors.read(Stored(name, (1,), torch.float32, normal(1))).item()
+                if not 0 < scale < math.inf:
+                    raise StartupError(f"the tensor {name} is {scale}, which is no scale")
+                return scale
+        return 1.0
 
     def weight(self, *matrices: Matrix) -> Weight:
         """One weight with the outputs of all the matrices."""

@@ -9,8 +9,8 @@ import msgspec
 
 from inferd.errors import StartupError
 from inferd.models.family import FamilyConfig
-from inferd.models.gemma4 import Gemma4Config
-from inferd.models.llama import LlamaConfig, Qwen3Config
+from inferd.models.gemma4 import Gemma4Config, Gemma4UnifiedConfig
+from inferd.models.llama import LlamaConfig, Qwen3Config, Qwen3MoeConfig
 from inferd.models.qwen3_5 import Qwen35Config, Qwen35MoeConfig
 from inferd.weights.files import read_json, read_settings
 from inferd.weights.overrides import overridden
@@ -18,9 +18,11 @@ from inferd.weights.overrides import overridden
 FAMILIES: dict[str, type[FamilyConfig]] = {
     "llama": LlamaConfig,
     "qwen3": Qwen3Config,
+    "qwen3_moe": Qwen3MoeConfig,
     "qwen3_5": Qwen35Config,
     "qwen3_5_moe": Qwen35MoeConfig,
     "gemma4": Gemma4Config,
+    "gemma4_unified": Gemma4UnifiedConfig,
 }
 
 # transformers or vLLM act on these. Where a family does not implement one, it must be null or have this value.
@@ -114,7 +116,7 @@ def _check_unread(fields: dict[str, Any], text: FamilyConfig) -> set[str]:
     """Refuses a field that asks for what the family does not do. Returns those that neither it nor this check reads."""
     unread = fields.keys() - set(text.__struct_fields__)
     fixed = _FIXED | {"layer_types": ["full_attention"] * text.num_hidden_layers}
-    for rope in text.rope.values() if isinstance(text.rope, dict) else [text.rope]:
+    for rope in text.ropes:
         if rope.is_stretched_from_original:  # transformers lets this field win over the rope's own, and vLLM does not.
             fixed["original_max_position_embeddings"] = rope.original_max_position_embeddings
     for name in sorted(unread & fixed.keys()):
@@ -125,11 +127,11 @@ def _check_unread(fields: dict[str, Any], text: FamilyConfig) -> set[str]:
 
 def _with_modelopt_file(declared: dict[str, Any] | None, folder: Path) -> dict[str, Any] | None:
     """ModelOpt describes a checkpoint in a file of its own, and its older versions nowhere else."""
-    if declared and "quant_method" in declared:
+    if declared and declared.get("quant_method", "modelopt") != "modelopt":
         return declared
-    if described := read_settings(folder, "hf_quant_config.json"):
-        return described | {"quant_method": "modelopt"}
-    return declared
+    described = read_settings(folder, "hf_quant_config.json") or declared
+    is_modelopt = described and not described.keys().isdisjoint({"quantization", "quant_algo"})
+    return (described or {}) | {"quant_method": "modelopt"} if is_modelopt else described
 
 
 def _convert(settings: dict[str, Any], kind: Any) -> Any:

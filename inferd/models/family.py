@@ -63,6 +63,19 @@ class FamilyConfig(msgspec.Struct, kw_only=True):
         """One for all attention layers, or one for each type."""
         raise NotImplementedError
 
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(self.rope.values()) if isinstance(self.rope, dict) else [self.rope]
+
+    @property
+    def max_positions(self) -> int:
+        return max(rope.max_positions(self.max_position_embeddings) for rope in self.ropes)
+
+    @property
+    def yarn_base(self) -> int | None:
+        """The length from which the family's makers stretch it with YaRN, if they do."""
+        return None
+
     def groups(self) -> list[CacheGroup]:
         """What the model keeps between steps, its MTP head's group included if it has one."""
         raise NotImplementedError

@@ -14,9 +14,9 @@ from inferd.models.family import Count, FamilyConfig, Model, Positive, Size, Siz
 from inferd.models.layers.attention import Attention, AttentionStyle
 from inferd.models.layers.feed_forward import Mixture, Mlp
 from inferd.models.layers.vocabulary import Embedding, Vocabulary
-from inferd.models.rope import Rope
+from inferd.models.rope import Rope, RopeTable
 from inferd.weights.tensors import Stored, normal, uniform
-from inferd_kernels.fused import activate_and_multiply, rms_norm, rope_table, sandwich_norm, soft_cap
+from inferd_kernels.fused import activate_and_multiply, rms_norm, sandwich_norm, soft_cap
 from inferd_kernels.matmul import linear
 
 SLIDING, GLOBAL = "sliding_attention", "full_attention"
@@ -98,7 +98,7 @@ class Gemma4Config(FamilyConfig, kw_only=True):
         settings, kinds = self.rope_parameters or _DEFAULT_ROPES, sorted(set(self.layer_types))
         if missing := [kind for kind in kinds if kind not in settings]:
             raise StartupError(f"config.json's rope_parameters lack {missing[0]}")
-        return {kind: Rope.parse(None, settings[kind]) for kind in kinds}
+        return {kind: Rope.parse(None, settings[kind], self.max_position_embeddings) for kind in kinds}
 
     def groups(self) -> list[CacheGroup]:
         return [self.attention(GLOBAL), self.attention(SLIDING)]
@@ -116,6 +116,18 @@ class Gemma4Config(FamilyConfig, kw_only=True):
         if len(found) > 1:
             raise StartupError(f"a per_layer_config whose {kind} layers differ from one another is not supported")
         return found.pop() if found else Heads()
+
+
+class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
+    """The 12B takes images and sound without towers. Its text model is the plain one, with other defaults."""
+
+    sliding_window: Size = 1024
+    hidden_size_per_layer_input: SizeOrZero = 0
+
+    def __post_init__(self) -> None:
+        self.require("hidden_size_per_layer_input", 0)
+        self.require("enable_moe_block", False)
+        super().__post_init__()
 
 
 class RoutedBranch:
@@ -173,8 +185,9 @@ class Layer:
         projects: Literal["qkv", "qk"] = "qk" if config.attention_k_eq_v and kind == GLOBAL else "qkv"
         style = AttentionStyle(eps=self._eps, qk_norm=True, v_norm=True, projects="q" if shares_kv else projects)
         # A layer that shares KV reads that of the last layer of its type that wrote any.
-        cache_layer = config.writing_layers[: index + 1].count(kind) - 1
-        self.attention = Attention(builder, f"{name}.self_attn", size, config.attention(kind), cache_layer, style)
+        writers = [layer for layer, one in enumerate(config.writing_layers[: index + 1]) if one == kind]
+        group, writer = config.attention(kind), f"{prefix}.layers.{writers[-1]}.self_attn"
+        self.attention = Attention(builder, f"{name}.self_attn", size, group, len(writers) - 1, style, writer)
         self._after_attention = builder.norm(f"{name}.post_attention_layernorm", size, dummy_gain=DUMMY_BLOCK_GAIN)
 
         width = config.intermediate_size * (2 if shares_kv and config.use_double_wide_mlp else 1)
@@ -215,9 +228,8 @@ class Layer:
 class Gemma4(Model):
     def __init__(self, config: Gemma4Config, builder: Builder, prefix: str) -> None:
         size, self._eps, self._cap = config.hidden_size, config.rms_norm_eps, config.final_logit_softcapping
-        self._frequencies = {
-            kind: rope.inverse_frequencies(config.attention(kind).head_dim, builder.device)
-            for kind, rope in config.rope.items()
+        self._ropes = {
+            kind: RopeTable(rope, config.attention(kind).head_dim, builder.device) for kind, rope in config.rope.items()
         }
         self.vocabulary = Vocabulary(builder, prefix, config.vocab_size, size, config.tie_word_embeddings)
         self._embed_scale = _rounded(size**0.5, builder.dtype)
@@ -227,7 +239,7 @@ class Gemma4(Model):
         self._last_writer = len(config.writing_layers) - 1
         self._token_bytes = (
             STREAM_COPIES * size * builder.dtype.itemsize
-            + 2 * sum(frequencies.nbytes for frequencies in self._frequencies.values())
+            + sum(rope.token_bytes for rope in self._ropes.values())
             + (self._inputs.token_bytes if self._inputs else 0)
         )
 
@@ -241,7 +253,7 @@ class Gemma4(Model):
 
     def _run(self, layers: int, tokens: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The normed input that follows so many layers, and the rope tables."""
-        cos_sin = {kind: rope_table(batch.positions, frequencies) for kind, frequencies in self._frequencies.items()}
+        cos_sin = {kind: rope(batch.positions) for kind, rope in self._ropes.items()}
         stream = self.vocabulary.embed(tokens).mul_(self._embed_scale)
         own_inputs = self._inputs(tokens, stream) if self._inputs else [None] * len(self._layers)
         x = rms_norm(stream, self._first_norm, self._eps)

@@ -1,4 +1,4 @@
-"""Llama, and Qwen3, which is Llama with a norm on each head's query and key."""
+"""Llama, and Qwen3, which is Llama with a norm on each head's query and key, and may have experts."""
 
 from typing import Any, ClassVar
 
@@ -10,11 +10,10 @@ from inferd.models.builder import Builder
 from inferd.models.cache_groups import AttentionGroup, CacheGroup
 from inferd.models.family import Count, FamilyConfig, Model, Size
 from inferd.models.layers.attention import Attention, AttentionStyle
-from inferd.models.layers.feed_forward import Mlp
-from inferd.models.layers.pre_norm import PreNormStack
+from inferd.models.layers.feed_forward import Mlp, SparseMlp
+from inferd.models.layers.pre_norm import FeedForward, PreNormStack
 from inferd.models.layers.vocabulary import Vocabulary
-from inferd.models.rope import Rope
-from inferd_kernels.fused import rope_table
+from inferd.models.rope import Rope, RopeTable
 
 
 class LlamaConfig(FamilyConfig, kw_only=True):
@@ -36,7 +35,9 @@ class LlamaConfig(FamilyConfig, kw_only=True):
 
     @property
     def rope(self) -> Rope:
-        rope = Rope.parse(self.rope_scaling, self.rope_parameters, rope_theta=self.rope_theta)
+        rope = Rope.parse(
+            self.rope_scaling, self.rope_parameters, self.max_position_embeddings, rope_theta=self.rope_theta
+        )
         if rope.partial_rotary_factor != 1:
             raise StartupError("config.json has a partial_rotary_factor, which is not supported for this family")
         return rope
@@ -54,6 +55,9 @@ class LlamaConfig(FamilyConfig, kw_only=True):
     def build(self, builder: Builder, prefix: str, drafts: bool) -> Model:
         return Llama(self, builder, prefix)
 
+    def feed_forward(self, builder: Builder, name: str) -> FeedForward:
+        return Mlp(builder, name, self.hidden_size, self.intermediate_size, "silu")
+
 
 class Qwen3Config(LlamaConfig, kw_only=True):
     qk_norm: ClassVar[bool] = True
@@ -65,28 +69,54 @@ class Qwen3Config(LlamaConfig, kw_only=True):
         super().__post_init__()
         self.require("use_sliding_window", False)
 
+    @property
+    def yarn_base(self) -> int:
+        # The first releases were trained on 32,768 tokens, and declare 8,192 more to leave room for a reply.
+        return 32_768 if self.max_position_embeddings == 40_960 else self.max_position_embeddings
+
+
+class Qwen3MoeConfig(Qwen3Config, kw_only=True):
+    head_dim: Count | None = None
+    num_key_value_heads: Count | None = 4
+    intermediate_size: Size = 6144
+    num_experts: Count = 128
+    num_local_experts: Count | None = None
+    """What transformers saves in place of `num_experts`."""
+    num_experts_per_tok: Count = 8
+    moe_intermediate_size: Size = 768
+    norm_topk_prob: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("norm_topk_prob", True)
+        self.num_experts, self.num_local_experts = self.num_local_experts or self.num_experts, None
+
+    def feed_forward(self, builder: Builder, name: str) -> FeedForward:
+        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return SparseMlp(builder, name, *sizes)
+
 
 class Llama(Model):
     def __init__(self, config: LlamaConfig, builder: Builder, prefix: str) -> None:
         size, group = config.hidden_size, config.attention
         style = AttentionStyle(eps=config.rms_norm_eps, qk_norm=config.qk_norm)
-        self._frequencies = config.rope.inverse_frequencies(group.head_dim, builder.device)
+        self._rope = RopeTable(config.rope, group.head_dim, builder.device)
         self.vocabulary = Vocabulary(builder, prefix, config.vocab_size, size, config.tie_word_embeddings)
         blocks = [
             (
                 Attention(builder, f"{prefix}.layers.{index}.self_attn", size, group, index, style),
-                Mlp(builder, f"{prefix}.layers.{index}.mlp", size, config.intermediate_size, "silu"),
+                config.feed_forward(builder, f"{prefix}.layers.{index}.mlp"),
             )
             for index in range(config.num_hidden_layers)
         ]
         self._stack = PreNormStack(builder, prefix, blocks, size, config.rms_norm_eps)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self.vocabulary.embed(tokens), rope_table(batch.positions, self._frequencies), batch)
+        return self._stack(self.vocabulary.embed(tokens), self._rope(batch.positions), batch)
 
     def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        cos_sin = rope_table(batch.positions, self._frequencies)
+        cos_sin = self._rope(batch.positions)
         return self._stack.fill_cache(self.vocabulary.embed(tokens), cos_sin, batch)
 
     def activation_bytes(self, tokens: int) -> int:
-        return self._stack.activation_bytes(tokens) + 2 * tokens * self._frequencies.nbytes
+        return self._stack.activation_bytes(tokens) + tokens * self._rope.token_bytes

@@ -19,7 +19,7 @@ from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.dummy import DummyTensors
 from inferd.weights.files import ModelFiles
-from inferd.weights.formats import select_scheme
+from inferd.weights.schemes import select_scheme
 from inferd.weights.tensors import Tensors
 
 log = logging.getLogger("inferd")
@@ -47,6 +47,7 @@ class ModelSource:
         file = read_config(self._files.with_settings(), config.hf_overrides)
         family, self._config, self._prefix = file.family, file.text, file.prefix
         self._scheme = select_scheme(file.quantization_config, config.quantization)
+        self._scales_kv = self._scheme.has_kv_scales and config.kv_cache_dtype == "fp8"
         if file.unknown_fields:
             log.warning(
                 "inferd does not know these fields of config.json, and ignores them: %.500r", file.unknown_fields
@@ -61,7 +62,7 @@ class ModelSource:
             family=family,
             vocab_size=self._config.vocab_size,
             hidden_size=self._config.hidden_size,
-            max_positions=self._config.max_position_embeddings,
+            max_positions=self._config.max_positions,
             dtype=DTYPES[dtype],
             groups=tuple(groups),
             identity=self._identity(family, DTYPES[dtype]),
@@ -74,6 +75,13 @@ class ModelSource:
     def parameters(self) -> int:
         """Of the text model, with its MTP head if drafts were asked for."""
         return self._plan(Shard())[0].parameters
+
+    def stretching_flag(self, tokens: int) -> str | None:
+        """The flag that lets the model take so many tokens, for the families that are meant to be stretched."""
+        if not (base := self._config.yarn_base):
+            return None
+        rope = {"rope_type": "yarn", "factor": float(-(-tokens // base)), "original_max_position_embeddings": base}
+        return f"--hf-overrides '{msgspec.json.encode({'rope_parameters': rope}).decode()}'"
 
     def weight_bytes(self, rank_count: int) -> int:
         """On one rank."""
@@ -100,7 +108,9 @@ class ModelSource:
                 disable=shard.rank > 0,
                 mininterval=0.2 if sys.stderr.isatty() else 5,
             )
-            builder = Builder(self._scheme, shard, self.spec.dtype, tensors, stack.enter_context(progress).update)
+            builder = Builder(
+                self._scheme, shard, self.spec.dtype, tensors, stack.enter_context(progress).update, self._scales_kv
+            )
             model = self._config.build(builder, self._prefix, self._drafts)
             if isinstance(tensors, Checkpoint):
                 tensors.refuse_leftovers(self._drafts)

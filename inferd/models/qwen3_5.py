@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from inferd.models.batch import Batch
-from inferd.models.builder import Builder, aligned, exact, replicated
+from inferd.models.builder import Builder, exact, replicated
 from inferd.models.cache_groups import AttentionGroup, CacheGroup, StateGroup
 from inferd.models.family import Count, FamilyConfig, Model, Size, SizeOrZero
 from inferd.models.layers.attention import Attention, AttentionStyle
 from inferd.models.layers.delta_net import DeltaNet
-from inferd.models.layers.feed_forward import Mixture, Mlp
+from inferd.models.layers.feed_forward import Mlp, SparseMlp
 from inferd.models.layers.pre_norm import FeedForward, PreNormStack
 from inferd.models.layers.vocabulary import Embedding, Vocabulary
-from inferd.models.rope import Rope
-from inferd_kernels.fused import rms_norm, rope_table
+from inferd.models.rope import Rope, RopeTable
+from inferd_kernels.fused import rms_norm
 from inferd_kernels.matmul import linear
 
 NORM_OFFSET = 1.0
@@ -64,7 +64,11 @@ class HybridConfig(FamilyConfig, kw_only=True):
     @property
     def rope(self) -> Rope:
         defaults = {"rope_theta": self.rope_theta, "partial_rotary_factor": self.partial_rotary_factor}
-        return Rope.parse(self.rope_scaling, self.rope_parameters, **defaults)
+        return Rope.parse(self.rope_scaling, self.rope_parameters, self.max_position_embeddings, **defaults)
+
+    @property
+    def yarn_base(self) -> int:
+        return self.max_position_embeddings
 
     @property
     def attention(self) -> AttentionGroup:
@@ -120,41 +124,18 @@ class Qwen35MoeConfig(HybridConfig, kw_only=True):
         self.require("mlp_only_layers", None, [])
 
     def feed_forward(self, builder: Builder, name: str) -> FeedForward:
-        return SparseMlp(self, builder, name)
-
-
-class SparseMlp:
-    def __init__(self, config: Qwen35MoeConfig, builder: Builder, name: str) -> None:
-        size, count = config.hidden_size, config.num_experts
-        gates = replicated(f"{name}.gate", count, size), replicated(f"{name}.shared_expert_gate", 1, size)
-        self._router = builder.projections(*aligned(*map(exact, gates)))
-        self._logits = count + 1
-        self._mixture = Mixture(
-            builder,
-            name,
-            size,
-            count=count,
-            top_k=config.num_experts_per_tok,
-            width=config.moe_intermediate_size,
-            activation="silu",
-            shared_width=config.shared_expert_intermediate_size,
-        )
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._mixture(x, self._router.joined(x)[:, : self._logits])
-
-    def activation_bytes(self, tokens: int) -> int:
-        return self._mixture.activation_bytes(tokens)
+        sizes = self.hidden_size, self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return SparseMlp(builder, name, *sizes, self.shared_expert_intermediate_size)
 
 
 class MtpHead:
     """One more attention layer, on fc([norm(embed(token)); norm(hidden state before that token)])."""
 
-    def __init__(self, config: HybridConfig, builder: Builder, embed: Embedding, frequencies: Tensor) -> None:
+    def __init__(self, config: HybridConfig, builder: Builder, embed: Embedding, rope: RopeTable) -> None:
         config.require("mtp_num_hidden_layers", 1)
         config.require("mtp_use_dedicated_embeddings", False)
         size = config.hidden_size
-        self._embed, self._frequencies, self._eps = embed, frequencies, config.rms_norm_eps
+        self._embed, self._rope, self._eps = embed, rope, config.rms_norm_eps
         self._embedding_norm = builder.norm("mtp.pre_fc_norm_embedding", size, NORM_OFFSET)
         self._hidden_norm = builder.norm("mtp.pre_fc_norm_hidden", size, NORM_OFFSET)
         self._fc = builder.weight(exact(replicated("mtp.fc", size, 2 * size)))
@@ -165,11 +146,11 @@ class MtpHead:
         self._stack = PreNormStack(builder, "mtp", [block], size, self._eps, NORM_OFFSET)
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self._combine(tokens, hidden), rope_table(batch.positions, self._frequencies), batch)
+        return self._stack(self._combine(tokens, hidden), self._rope(batch.positions), batch)
 
     def write_kv(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> None:
         x = self._stack.first_input(self._combine(tokens, hidden))
-        self._attention.write_kv(x, rope_table(batch.positions, self._frequencies), batch)
+        self._attention.write_kv(x, self._rope(batch.positions), batch)
 
     def _combine(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         embedded = rms_norm(self._embed(tokens), self._embedding_norm, self._eps, NORM_OFFSET)
@@ -181,7 +162,7 @@ class Qwen35(Model):
     def __init__(self, config: HybridConfig, builder: Builder, prefix: str, drafts: bool) -> None:
         size, eps, kinds = config.hidden_size, config.rms_norm_eps, config.kinds
         attention, state, style = config.attention, config.state, config.attention_style
-        self._frequencies = config.rope.inverse_frequencies(config.head_dim, builder.device)
+        self._rope = RopeTable(config.rope, config.head_dim, builder.device)
         self.vocabulary = Vocabulary(builder, prefix, config.vocab_size, size, config.tie_word_embeddings)
         blocks: list[tuple[Attention | DeltaNet, FeedForward]] = []
         for index, kind in enumerate(kinds):
@@ -196,15 +177,15 @@ class Qwen35(Model):
             blocks.append((mixer, config.feed_forward(builder, f"{name}.mlp")))
         self._stack = PreNormStack(builder, prefix, blocks, size, eps, NORM_OFFSET)
         if drafts:
-            self.mtp = MtpHead(config, builder, self.vocabulary.embed, self._frequencies)
+            self.mtp = MtpHead(config, builder, self.vocabulary.embed, self._rope)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self.vocabulary.embed(tokens), rope_table(batch.positions, self._frequencies), batch)
+        return self._stack(self.vocabulary.embed(tokens), self._rope(batch.positions), batch)
 
     def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        cos_sin = rope_table(batch.positions, self._frequencies)
+        cos_sin = self._rope(batch.positions)
         return self._stack.fill_cache(self.vocabulary.embed(tokens), cos_sin, batch)
 
     def activation_bytes(self, tokens: int) -> int:
         # The MTP head's layer is like one of these, and its input takes fewer copies of the stream.
-        return self._stack.activation_bytes(tokens) + 2 * tokens * self._frequencies.nbytes
+        return self._stack.activation_bytes(tokens) + tokens * self._rope.token_bytes

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from queue import SimpleQueue
 from threading import Event
 from typing import Self
@@ -30,7 +31,9 @@ _REDUNDANT = re.compile(
     # Rope tables, which follow from the config.
     .*\.rotary_emb\.\w+
     # Calibrated ranges of activations. Ours are not rounded, or are scaled by their own size.
-    | .*\.(input_(scale|global_scale|zero_point)|activation_scale|(q|k|v|kv|prob)_(scale|zero_point))
+    | .*\.(input_(scale|global_scale|zero_point)|activation_scale|(q|prob)_(scale|zero_point))
+    # Calibrated ranges of keys and values, which only a rounded cache needs, and which it can do without.
+    | .*\.(k|v|kv)_(scale|zero_point) | .*_proj\.(k|v)_bias
     # A packed matrix's shape, which follows from the config.
     | .*\.weight_shape
     """,
@@ -71,6 +74,9 @@ class Checkpoint:
 
     def __exit__(self, *_: object) -> None:
         self._resources.close()
+
+    def has(self, name: str) -> bool:
+        return canonical(name.format(0)) in self._entries
 
     def has_module(self, name: str) -> bool:
         return any(key.startswith(f"{name}.") for key in self._entries)
@@ -139,13 +145,13 @@ class Checkpoint:
         if entry is None:
             raise StartupError(f"the checkpoint lacks the tensor {name} of shape {list(stored.shape)}")
         where = f"the tensor {entry.name} in {entry.file.path}"
-        # Writers disagree on whether a lone number has an axis.
-        if (entry.shape or (1,)) != (stored.shape or (1,)):
+        # Writers disagree on the axes of length 1 in scales.
+        if [size for size in entry.shape if size != 1] != [size for size in stored.shape if size != 1]:
             each = "" if canonical(entry.name) == canonical(name) else " for each expert's projection"
             raise StartupError(
                 f"{where} has shape {list(entry.shape)}{each}, but config.json implies {list(stored.shape)}"
             )
-        dtype = DTYPES.get(entry.dtype)
+        entry, dtype = replace(entry, shape=stored.shape), DTYPES.get(entry.dtype)
         if dtype != stored.dtype and not {dtype, stored.dtype} <= _CONVERTIBLE:
             raise StartupError(f"{where} has type {entry.dtype!r}, but config.json implies {stored.dtype}")
         if _row_bytes(entry) > PIECE_BYTES:

@@ -32,6 +32,9 @@ class DummyTensors:
         rows = stored.rows or [range(stored.shape[0])]
         return torch.cat([whole.narrow(axis, part.start, len(part)) for part in rows], axis)
 
+    def has(self, name: str) -> bool:
+        return False
+
     def pass_over(self, module: str, copy_of: str | None = None) -> None:
         """Nothing is made that is not read."""
 

@@ -52,8 +52,12 @@ class Snapshot:
     def fetch(self, name: str) -> None:
         """Puts a file into `folder` if the repository has it. A failure of the hub is an error, never an absence."""
         known_absent = self._root / ".no_exist" / self.commit / name
-        if not (self.offline_cause or (self.folder / name).is_file() or known_absent.exists()):
-            self._download(name, self.commit)
+        if self.offline_cause or (self.folder / name).is_file() or known_absent.exists():
+            return
+        if not self._download(name, self.commit):
+            with contextlib.suppress(OSError):  # The client makes this note too, but not of a mirror's plain 404.
+                known_absent.parent.mkdir(parents=True, exist_ok=True)
+                known_absent.touch()
 
     def _resolve(self) -> str:
         remembered = self._remembered()
@@ -86,13 +90,17 @@ class Snapshot:
             return None
         return commit if _COMMIT.fullmatch(commit) else None
 
-    def _download(self, name: str, revision: str) -> None:
+    def _download(self, name: str, revision: str) -> bool:
+        """False if the repository lacks the file."""
         try:
             hf_hub_download(self._repository, name, revision=revision, cache_dir=self._cache)
-        except errors.RemoteEntryNotFoundError:
-            return
         except Exception as error:  # Its storage libraries' errors come through too.
+            cause = _real(error)
+            is_404 = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+            if is_404 and not isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
+                return False
             raise self._explain(error, name) from error
+        return True
 
     def _explain(self, error: Exception, name: str) -> StartupError:
         repository = self._repository
@@ -102,14 +110,18 @@ class Snapshot:
             return StartupError(f"{repository!r} is neither a folder nor a model that the hub shows you")
         if isinstance(error, errors.RevisionNotFoundError):
             return StartupError(f"{repository!r} has no revision {self._revision!r} on the hub")
-        # The client reports every failed request as a file that is not cached, with the real error as its cause.
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        cause = _real(error)
         if self._remembered() is None:
             return StartupError(f"{repository!r} is no folder and is not cached in {self._cache}, and {_cause(cause)}")
         return StartupError(
             f"cannot fetch {name} of {repository!r}: {_cause(cause)}. "
             "Try again, or set HF_HUB_OFFLINE=1 to start from what is cached"
         )
+
+
+def _real(error: Exception) -> BaseException:
+    """The client reports every failed request as a file that is not cached, with the real error as its cause."""
+    return error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
 
 
 def _cause(error: BaseException) -> str:

@@ -27,7 +27,8 @@ def _with_text_overrides(text: dict[str, Any], overrides: dict[str, Any]) -> dic
     """A config and an override may each spell the rope in either way, and the override's must win."""
     result = _merged(text, overrides)
     asked = [overrides[name] for name in _ROPE_FIELDS if name in overrides]
-    old, new = (next(filter(None, ropes), {}) for ropes in ([text.get(name) for name in _ROPE_FIELDS], asked))
+    old: Any = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    new: Any = next(filter(None, asked), {})
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return result
     if asked and (not new or new.get("rope_type", new.get("type")) is not None):

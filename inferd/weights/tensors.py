@@ -50,6 +50,9 @@ class Tensors(Protocol):
     def read(self, stored: Stored) -> torch.Tensor:
         """A new contiguous tensor on the device. Raises StartupError if it is missing or not as described."""
 
+    def has(self, name: str) -> bool:
+        """Whether a tensor that writers may leave out is stored; for experts, the first one's. Dummies have none."""
+
     def pass_over(self, module: str, copy_of: str | None = None) -> None:
         """Says that a module's tensors have no use: in any case, or provided that they repeat another module's."""
 

@@ -40,9 +40,12 @@ def columns_among_nan(rows, inputs, dtype):
         ("fp8", 160, 160, None, None),
         ("fp8", 48, 88, (8, 8), "silu"),
         ("fp8", 24, 64, (1, 64), None),
+        ("fp8", 24, 200, (1, 256), None),
         ("int4", 128, 128, 64, "silu"),
         ("int4", 20, 512, 128, None),
         ("int4", 20, 96, 8, None),
+        ("asymmetric int4", 32, 256, 32, "silu"),
+        ("asymmetric int4", 20, 96, 8, None),
         ("nvfp4", 64, 64, None, "gelu_tanh"),
         ("nvfp4", 24, 176, None, None),
     ],
@@ -128,7 +131,8 @@ def test_a_long_chunk_through_a_real_model_s_gate(rows, width, inputs, activatio
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "block"), [(1024, 1024, None), (512, 1280, None), (256, 128, None), (192, 384, (64, 128))]
+    ("outputs", "inputs", "block"),
+    [(1024, 1024, None), (512, 1280, None), (256, 128, None), (192, 384, (64, 128)), (256, 384, (1, 384))],
 )
 @pytest.mark.parametrize("rows", [65, 1027])
 def test_fp8_arithmetic_is_close_and_the_switch_turns_it_off(outputs, inputs, block, rows, monkeypatch):

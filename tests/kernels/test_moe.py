@@ -8,7 +8,7 @@ from inferd_kernels.moe import few_tokens, many_tokens, plain, routing
 from tests.support.packed import random_experts, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FORMATS = [("dense", None), ("fp8", "fp8"), ("int4", "dense"), ("nvfp4", "nvfp4")]
+FORMATS = [("dense", None), ("fp8", "fp8"), ("asymmetric int4", "dense"), ("nvfp4", "nvfp4")]
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_kernels_match_the_plain_block(kind, shared, path, tokens, monkeypatch):
         for name in ("_gate_up_tiling", "_down_tiling"):
             tuned = getattr(few_tokens, name)
             monkeypatch.setattr(few_tokens, name, lambda layout, tuned=tuned: tuned(layout)._replace(outputs=64))
-    block = {"fp8": (16, 16), "int4": 16}.get(kind)
+    block = {"fp8": (16, 16), "asymmetric int4": 16}.get(kind)
     experts = random_experts(kind, 5, 3, 48, 16, shared, block, device=DEVICE)
     x, logits = inputs(tokens, experts)
     logits[:, 1] += 10  # One expert gets more than a tile, and one nothing.
@@ -54,11 +54,11 @@ def test_kernels_match_the_plain_block(kind, shared, path, tokens, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "shared"), FORMATS)
+@pytest.mark.parametrize(("kind", "shared"), [*FORMATS, ("int4", "dense")])
 @pytest.mark.parametrize(("hidden", "width"), [(512, 512), (1024, 64)], ids=["square", "shard"])
 def test_bfloat16_is_right_repeatable_and_within_its_scratch(kind, shared, hidden, width, monkeypatch):
     monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")
-    block = {"fp8": (64, 64), "int4": 64}.get(kind) if width == 64 else None
+    block = {"fp8": (64, 64), "int4": 64, "asymmetric int4": 32}.get(kind) if width == 64 else None
     experts = random_experts(kind, 32, 8, hidden, width, shared, block, dtype=torch.bfloat16, device="cuda")
     for tokens in (1, 3, 40, 300, 16384):
         x, logits = inputs(tokens, experts, torch.bfloat16)

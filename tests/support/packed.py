@@ -2,11 +2,11 @@
 
 import torch
 
-from inferd_kernels.matmul import Dense, Fp8, Int4, Nvfp4
+from inferd_kernels.matmul import AsymmetricInt4, Dense, Fp8, Int4, Nvfp4
 from inferd_kernels.matmul.weights import packed_words
 from inferd_kernels.moe import Experts, Mlp
 
-KINDS = ("dense", "fp8", "int4", "nvfp4")
+KINDS = ("dense", "fp8", "int4", "asymmetric int4", "nvfp4")
 
 
 def random_weight(kind, *shape, dtype=torch.float32, device="cpu", block=None):
@@ -25,9 +25,12 @@ def random_weight(kind, *shape, dtype=torch.float32, device="cpu", block=None):
             values.to(torch.float8_e4m3fn), scales(-(-outputs // rows), -(-inputs // columns)) / 64, rows, columns
         )
     words = torch.randint(-(2**15), 2**15, (*stack, outputs, packed_words(inputs)), dtype=torch.int16, device=device)
-    if kind == "int4":
+    if kind.endswith("int4"):
         group = block or 128
-        return Int4(words, (scales(outputs, inputs // group) / 4).to(dtype), group)
+        steps = (scales(outputs, inputs // group) / 4).to(dtype)
+        if kind == "int4":
+            return Int4(words, steps, group)
+        return AsymmetricInt4(words, steps * 0.7, group, torch.randint_like(steps, -8, 8, dtype=torch.int8))
     fine = (scales(outputs, inputs // 16) * inputs**0.5 * 64).to(torch.float8_e4m3fn)
     return Nvfp4(words, fine, 16, scales(outputs, 1) / 192)
 

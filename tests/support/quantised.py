@@ -4,9 +4,9 @@ The quantisers here follow the formats' descriptions and share no code with the 
 check them in tests/inferd/weights/test_format_libraries.py.
 """
 
-import functools
 import json
 import re
+from functools import cache, partial
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,17 +30,54 @@ def to_fp8(weight, block=(128, 128), scale_dtype=torch.bfloat16):
     return {"weight": values, "weight_scale_inv": torch.tensor(scales).to(scale_dtype)}, matrix
 
 
-def to_gptq(weight, group=16, stored_zero=8):
-    outputs, inputs = weight.shape
-    group_of = torch.arange(inputs) // group
-    scales = torch.stack([part.abs().amax(1) / 7.5 for part in weight.split(group, 1)]).half()
-    codes = ((weight.T / scales[group_of]).round() + 8).clamp(0, 15).long()
-    words = sum(codes[nibble::8] << 4 * nibble for nibble in range(8))
-    zeros = torch.full((len(scales), outputs // 8), stored_zero * 0x11111111)
-    stored = {"qweight": words.int(), "scales": scales, "qzeros": zeros.int(), "g_idx": group_of.int()}
-    return {name: one.contiguous() for name, one in stored.items()}, (
-        (codes - 8) * scales[group_of].float()
-    ).T.contiguous()
+def to_scaled_fp8(weight, per_output=False):
+    block = (1 if per_output else weight.shape[0], weight.shape[1])
+    stored, matrix = to_fp8(weight, block)
+    scale = stored["weight_scale_inv"] if per_output else stored["weight_scale_inv"].float().reshape(())
+    return {"weight": stored["weight"], "weight_scale": scale, "input_scale": torch.tensor(0.1)}, matrix
+
+
+def round_to_int4(weight, group, symmetric=True):
+    """Codes [outputs, inputs], scales and zero points [outputs, groups], and the matrix that they stand for."""
+    parts, group_of = weight.split(group, 1), torch.arange(weight.shape[1]) // group
+    low, high = (torch.stack([getattr(part, end)(1) for part in parts], 1) for end in ("amin", "amax"))
+    scales = (torch.maximum(-low, high) / 7.5 if symmetric else (high - low) / 15).half()
+    zeros = torch.full(scales.shape, 8) if symmetric else (-low / scales).round().clamp(1, 15).long()
+    codes = ((weight / scales[:, group_of]).round() + zeros[:, group_of]).clamp(0, 15).long()
+    return codes, scales, zeros, (codes - zeros[:, group_of]) * scales[:, group_of].float()
+
+
+def in_words(numbers, order=range(8)):
+    """Each eight numbers of a row as an int32, whose n-th nibble holds the number `order[n]`."""
+    numbers = torch.nn.functional.pad(numbers, (0, -numbers.shape[1] % 8))
+    return sum(numbers[:, source::8] << 4 * nibble for nibble, source in enumerate(order)).int()
+
+
+def contiguous(**tensors):
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+def to_gptq(weight, group=16, stored_zero=8, symmetric=True):
+    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric)
+    words, order = in_words(zeros.T + stored_zero - 8), torch.arange(weight.shape[1]).int() // group
+    return contiguous(qweight=in_words(codes).T, scales=scales.T, qzeros=words, g_idx=order), matrix
+
+
+def to_auto_round(weight, group=16):
+    stored, matrix = to_gptq(weight, group, stored_zero=7)
+    return {name: tensor for name, tensor in stored.items() if name != "g_idx"}, matrix
+
+
+def to_awq(weight, group=16):
+    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric=False)
+    order = (0, 2, 4, 6, 1, 3, 5, 7)
+    return contiguous(qweight=in_words(codes.T, order), scales=scales.T, qzeros=in_words(zeros.T, order)), matrix
+
+
+def to_w4a16(weight, group=16, symmetric=True):
+    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric)
+    stored = contiguous(weight_packed=in_words(codes), weight_scale=scales, weight_shape=torch.tensor(weight.shape))
+    return stored | ({} if symmetric else contiguous(weight_zero_point=in_words(zeros.T).T)), matrix
 
 
 def to_nvfp4(weight):
@@ -58,6 +95,13 @@ def to_nvfp4(weight):
     return stored, E2M1[magnitudes] * weight.sign() * steps
 
 
+def to_modelopt_nvfp4(weight):
+    stored, matrix = to_nvfp4(weight)
+    factor = 1 / stored["weight_global_scale"].reshape(())
+    scales = {"weight_scale": stored["weight_scale"], "weight_scale_2": factor, "input_scale": torch.tensor(0.1)}
+    return {"weight": stored["weight_packed"]} | scales, matrix
+
+
 def fp8_config(block=(128, 128), **changes):
     return {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block} | changes
 
@@ -66,33 +110,94 @@ def gptq_config(group=16, **changes):
     return {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": True, "desc_act": False} | changes
 
 
+def awq_config(group=16, **changes):
+    return {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"} | changes
+
+
+def auto_round_config(group=16, **changes):
+    return (
+        gptq_config(group, quant_method="auto-round", packing_format="auto_round:auto_gptq", data_type="int") | changes
+    )
+
+
+def modelopt_config(algorithm, **changes):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]} | changes
+
+
+def compressed_config(packing, weights, **changes):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": packing, "config_groups": groups} | changes
+
+
 def nvfp4_config(weights=None, **changes):
     weights = {"num_bits": 4, "type": "float", "group_size": 16, "strategy": "tensor_group"} | (weights or {})
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized", "config_groups": groups} | changes
+    return compressed_config("nvfp4-pack-quantized", weights, **changes)
+
+
+def w4a16_config(group=16, symmetric=True, **changes):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group, "symmetric": symmetric}
+    return compressed_config("pack-quantized", weights, **changes)
+
+
+def scaled_fp8_config(strategy, **changes):
+    return compressed_config("float-quantized", {"num_bits": 8, "type": "float", "strategy": strategy}, **changes)
 
 
 _PROJECTIONS = r".*\.((q|k|v|o|gate|up|down|out)_proj|in_proj_(qkv|z))$"
+_MLPS = r".*\.(gate|up|down)_proj$"
 _ONLY_EXPERTS = {"lm_head": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}, "-:.*mtp.*": {}}
-# name: (the tiny model, its quantization_config, the quantiser, the modules that it takes)
+_LAYERS = "model.language_model.layers"
+_MODELOPT_LAYERS = {"lm_head": {"quant_algo": "W4A16_NVFP4", "group_size": 16}} | {
+    f"{_LAYERS}.{layer}.{module}": {"quant_algo": "W4A16_NVFP4" if module.startswith("mlp") else "FP8"}
+    for layer in range(4)
+    for module in (
+        *("mlp.experts", "mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj"),
+        *(f"self_attn.{letter}_proj" for letter in "qkvo" if layer % 2),
+        *(f"linear_attn.{name}" for name in ("in_proj_qkv", "in_proj_z", "out_proj") if not layer % 2),
+    )
+}
+_MIXED_GROUPS = {
+    "mlps": w4a16_config()["config_groups"]["group_0"] | {"targets": [f"re:{_MLPS}"], "format": "pack-quantized"},
+    "others": scaled_fp8_config("channel")["config_groups"]["group_0"] | {"format": "float-quantized"},
+}
+# name: (the tiny model, its quantization_config, the quantiser of the modules that each pattern is the first to match)
 _RECIPES = {
-    "qwen3_5_moe_fp8": ("qwen3_5_moe", fp8_config((32, 32)), functools.partial(to_fp8, block=(32, 32)), _PROJECTIONS),
-    "qwen3_5_moe_gptq": ("qwen3_5_moe", gptq_config(dynamic=_ONLY_EXPERTS), to_gptq, r"model.*\.experts\."),
+    "qwen3_5_moe_fp8": ("qwen3_5_moe", fp8_config((32, 32)), {_PROJECTIONS: partial(to_fp8, block=(32, 32))}),
+    "qwen3_5_moe_gptq": ("qwen3_5_moe", gptq_config(dynamic=_ONLY_EXPERTS), {r"model.*\.experts\.": to_gptq}),
     "qwen3_5_moe_nvfp4": (
         "qwen3_5_moe",
         nvfp4_config(ignore=["lm_head", "re:.*linear_attn"]),
-        to_nvfp4,
-        f"(?!.*linear_attn){_PROJECTIONS}",
+        {f"(?!.*linear_attn){_PROJECTIONS}": to_nvfp4},
     ),
+    "llama_gptq": ("llama", gptq_config(32), {_PROJECTIONS: partial(to_gptq, group=32, stored_zero=7)}),
+    "gemma4_moe_fp8_at_load": ("gemma4_moe", None, {_PROJECTIONS: partial(to_fp8, scale_dtype=torch.float32)}),
     # Every linear layer, the gates and the head too, as llm-compressor packs them unless told otherwise.
     "qwen3_5_moe_nvfp4_gates": (
         "qwen3_5_moe",
         nvfp4_config(),
-        to_nvfp4,
-        rf"(?!mtp)({_PROJECTIONS}|.*(in_proj_[ab]|shared_expert_gate|lm_head)$)",
+        {rf"(?!mtp)({_PROJECTIONS}|.*(in_proj_[ab]|shared_expert_gate|lm_head)$)": to_nvfp4},
     ),
-    "llama_gptq": ("llama", gptq_config(32), functools.partial(to_gptq, group=32, stored_zero=7), _PROJECTIONS),
-    "gemma4_moe_fp8_at_load": ("gemma4_moe", None, functools.partial(to_fp8, scale_dtype=torch.float32), _PROJECTIONS),
+    "qwen3_5_moe_w4a16_asymmetric": (
+        "qwen3_5_moe",
+        w4a16_config(symmetric=False),
+        {rf"{_PROJECTIONS}|.*in_proj_[ab]$": partial(to_w4a16, symmetric=False)},
+    ),
+    "gemma4_moe_w4a16_and_fp8": (
+        "gemma4_moe",
+        w4a16_config(format="mixed-precision", config_groups=_MIXED_GROUPS),
+        {_MLPS: to_w4a16, _PROJECTIONS: partial(to_scaled_fp8, per_output=True)},
+    ),
+    "qwen3_moe_awq": ("qwen3_moe", awq_config(modules_to_not_convert=["mlp.gate"]), {_PROJECTIONS: to_awq}),
+    "qwen3_5_auto_round": (
+        "qwen3_5",
+        auto_round_config(block_name_to_quantize=_LAYERS, extra_config={".*down_proj.*": {"group_size": 32}}),
+        {"model.*down_proj$": partial(to_auto_round, group=32), f"model{_PROJECTIONS}": to_auto_round},
+    ),
+    "qwen3_5_moe_modelopt": (
+        "qwen3_5_moe",
+        modelopt_config("MIXED_PRECISION", quantized_layers=_MODELOPT_LAYERS, ignore=["mtp*"]),
+        {f"model{_MLPS}|lm_head": to_modelopt_nvfp4, f"model{_PROJECTIONS}": to_scaled_fp8},
+    ),
 }
 NAMES = list(_RECIPES)
 
@@ -112,7 +217,7 @@ def twin(name):
     return _made(name) / "twin"
 
 
-@functools.cache
+@cache
 def reference(name):
     """The twin as a transformers model."""
     return tiny.load_reference(tiny.CONFIGS[_RECIPES[name][0]], twin(name))
@@ -125,9 +230,9 @@ def greedy(name, prompt, n):
     return output[0, len(prompt) :].tolist()
 
 
-@functools.cache
+@cache
 def _made(name):
-    return tiny.made_once(name, __file__, functools.partial(_write, *_RECIPES[name]))
+    return tiny.made_once(name, __file__, partial(_write, *_RECIPES[name]))
 
 
 def _matrices(name, tensor):
@@ -143,13 +248,13 @@ def _matrices(name, tensor):
     }
 
 
-def _write(base, quantization_config, quantise, pattern, folder):
+def _write(base, quantization_config, quantisers, folder):
     config = json.loads((tiny.checkpoint(base) / "config.json").read_text())
     original = load_file(tiny.checkpoint(base) / "model.safetensors")
     dense, packed = {name: tensor.clone() for name, tensor in original.items()}, dict(original)
     for name, tensor in dense.items():
         for module, matrix in _matrices(name, tensor).items():
-            if re.match(pattern, module):
+            if quantise := next((one for pattern, one in quantisers.items() if re.match(pattern, module)), None):
                 stored, matrix[:] = quantise(matrix)
                 packed.pop(name, None)
                 packed |= {f"{module}.{suffix}": one for suffix, one in stored.items()}

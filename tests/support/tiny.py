@@ -100,6 +100,16 @@ _WIDE = {"hidden_size": 256, "intermediate_size": 512, "dtype": "bfloat16"}
 CONFIGS = {
     "llama": _LLAMA,
     "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": True,
+        # This one has YaRN too, so that every test of the families covers it.
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "gemma4": _GEMMA4,
@@ -134,9 +144,11 @@ NAMES = [name for name in CONFIGS if name not in WIDE_NAMES]
 _CLASSES = {
     "llama": "LlamaForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
     "gemma4_text": "Gemma4ForConditionalGeneration",
+    "gemma4_unified_text": "Gemma4UnifiedForConditionalGeneration",
 }
 
 

@@ -10,6 +10,7 @@ from inferd.errors import StartupError
 from inferd.models.batch import Batch
 from inferd.models.builder import Builder, split_inputs, split_outputs, spread
 from inferd.models.cache_groups import AttentionGroup
+from inferd_kernels.attention import AttentionStep
 from inferd_kernels.matmul import linear
 
 # With dummy scores of this spread a query picks a few keys even among very many, so that answers depend on the cache.
@@ -32,8 +33,16 @@ class AttentionStyle:
 
 class Attention:
     def __init__(
-        self, builder: Builder, name: str, hidden_size: int, group: AttentionGroup, layer: int, style: AttentionStyle
+        self,
+        builder: Builder,
+        name: str,
+        hidden_size: int,
+        group: AttentionGroup,
+        layer: int,
+        style: AttentionStyle,
+        writer: str | None = None,
     ) -> None:
+        """`writer` names the attention whose keys and values this one reads, if they are not its own."""
         if group.query_heads % group.kv_heads:
             raise StartupError(f"{group.query_heads} query heads cannot share {group.kv_heads} KV heads equally")
         self._shard, self._group, self._layer, self._style = builder.shard, group, layer, style
@@ -55,6 +64,7 @@ class Attention:
             self._q_norm = builder.norm(f"{name}.q_norm", size, style.norm_offset, gain)
             if keys_and_values:
                 self._k_norm = builder.norm(f"{name}.k_norm", size, style.norm_offset)
+        self._kv_scales = builder.kv_scale(writer or name, "k"), builder.kv_scale(writer or name, "v")
         # Gemma's checkpoints keep what some layers have no use for.
         if style.projects == "q":
             for module in ("k_proj", "v_proj", "k_norm"):
@@ -68,22 +78,20 @@ class Attention:
         return self._shard.all_reduce(linear(self.inner(x, cos_sin, batch), self.out))
 
     def inner(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        step, style = batch.attention[self._group.name], self._style
+        step = batch.attention[self._group.name]
         q, k, v = self._project(x)
         gate = None
-        if style.gated:
+        if self._style.gated:
             q, gate = q[:, 0::2], q[:, 1::2]
-        rotated = step.write(
-            self._layer, q, k, v, cos_sin, self._q_norm, self._k_norm, style.eps, style.norm_offset, style.v_norm
-        )
-        return step.attend(self._layer, rotated, gate)
+        out = step.attend(self._layer, self._write(step, q, k, v, cos_sin), gate)
+        value_scale = self._kv_scales[1]
+        return out if value_scale == 1 else out.mul_(value_scale)
 
     def write_kv(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the keys' and the values' projections."""
-        step, style = batch.attention[self._group.name], self._style
         _, k, v = self._project(x)
         assert k is not None and v is not None
-        step.write(self._layer, None, k, v, cos_sin, None, self._k_norm, style.eps, style.norm_offset, style.v_norm)
+        self._write(batch.attention[self._group.name], None, k, v, cos_sin)
         return k, v
 
     def fill_cache(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
@@ -93,6 +101,14 @@ class Attention:
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes
+
+    def _write(
+        self, step: AttentionStep, q: Tensor | None, k: Tensor | None, v: Tensor | None, cos_sin: Tensor
+    ) -> Tensor:
+        style, norms = self._style, (None if q is None else self._q_norm, self._k_norm)
+        return step.write(
+            self._layer, q, k, v, cos_sin, *norms, style.eps, style.norm_offset, style.v_norm, self._kv_scales
+        )
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         heads = self._qkv.joined(x).view(x.shape[0], -1, self._group.head_dim)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from inferd.errors import StartupError
-from inferd.models.builder import OUTPUT_ALIGNMENT, Builder, split_inputs, split_outputs
+from inferd.models.builder import OUTPUT_ALIGNMENT, Builder, aligned, exact, replicated, split_inputs, split_outputs
 from inferd_kernels import moe
 from inferd_kernels.matmul import Activation, gated_linear, linear
 
@@ -64,3 +64,32 @@ class Mixture:
 
     def activation_bytes(self, tokens: int) -> int:
         return moe.scratch_bytes(tokens, *self._sizes, self._item_bytes) + tokens * self._logits * self._item_bytes
+
+
+class SparseMlp:
+    """The Qwens' experts with their router. The shared expert's gate, if there is one, is the router's last output."""
+
+    def __init__(
+        self, builder: Builder, name: str, hidden_size: int, count: int, top_k: int, width: int, shared_width: int = 0
+    ) -> None:
+        gates = [replicated(f"{name}.gate", count, hidden_size)]
+        if shared_width:
+            gates.append(replicated(f"{name}.shared_expert_gate", 1, hidden_size))
+        self._router = builder.projections(*aligned(*map(exact, gates)))
+        self._logits = sum(gate.outputs for gate in gates)
+        self._mixture = Mixture(
+            builder,
+            name,
+            hidden_size,
+            count=count,
+            top_k=top_k,
+            width=width,
+            activation="silu",
+            shared_width=shared_width,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._mixture(x, self._router.joined(x)[:, : self._logits])
+
+    def activation_bytes(self, tokens: int) -> int:
+        return self._mixture.activation_bytes(tokens)

@@ -1,15 +1,12 @@
-"""Block FP8: E4M3 weights times one scale for each block, from a checkpoint or made while loading."""
+"""FP8: E4M3 weights times a scale for each block, output or matrix, from a checkpoint or made while loading."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
 
-import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from inferd.errors import StartupError
 from inferd.weights.formats.base import Matrix
 from inferd.weights.formats.dense import read_dense
 from inferd.weights.formats.packed import (
@@ -21,43 +18,14 @@ from inferd.weights.formats.packed import (
     random_bits,
     split_blocks,
 )
-from inferd.weights.formats.scheme import Scheme
-from inferd.weights.formats.settings import listed, parse, require
 from inferd.weights.tensors import Stored, Tensors, uniform
 from inferd_kernels.matmul import Fp8
+from inferd_kernels.matmul.layout import FP8_GROUP
 from inferd_kernels.matmul.weights import FP8_MAX
 
-BlockSize = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 _E4M3 = torch.float8_e4m3fn
 # Dummy codes are random but for the exponent's top bit, which rules out NaN. This is their root mean square.
 _DUMMY_RMS = 0.6
-
-
-class _Settings(msgspec.Struct):
-    fmt: str = "e4m3"
-    activation_scheme: str = "dynamic"
-    weight_block_size: tuple[BlockSize, BlockSize] | None = None
-    scale_fmt: str | None = None
-    kv_cache_scheme: Any = None
-    modules_to_convert: Any = None
-    modules_to_not_convert: list[str] | None = None
-    ignored_layers: list[str] | None = None
-
-
-def scheme(config: dict[str, Any]) -> Scheme:
-    settings = parse(config, _Settings)
-    require(settings, "fmt", ("e4m3",), "FP8 other than E4M3")
-    require(settings, "activation_scheme", ("dynamic",), "FP8 with static activation scales")
-    require(settings, "scale_fmt", (None, "float"), "FP8 with power-of-two scales")
-    require(settings, "kv_cache_scheme", (None,), "a KV cache with calibrated scales")
-    require(settings, "modules_to_convert", (None, []), "FP8 outside the linear layers")
-    if settings.weight_block_size is None:
-        raise StartupError(
-            "per-tensor FP8 is not supported: config.json's quantization_config has no weight_block_size"
-        )
-    skipped = sorted({*(settings.modules_to_not_convert or []), *(settings.ignored_layers or [])})
-    is_skipped = listed(skipped)
-    return Scheme.of(BlockFp8(*settings.weight_block_size), lambda name: not is_skipped(name), skipped)
 
 
 @dataclass(frozen=True)
@@ -90,25 +58,36 @@ class BlockFp8(PackedFormat[Fp8]):
 
     def _read(self, values: Tensor, tensors: Tensors, matrix: Matrix, rows: range, dtype: torch.dtype) -> Tensor:
         """Fills `values`, and returns the scales of the blocks that cover them."""
+        _read_values(values, tensors, matrix, rows)
+        shape = (-(-matrix.outputs // self.block_outputs), -(-matrix.inputs // self.block_inputs))
+        blocks = covering(rows, self.block_outputs), covering(matrix.columns, self.block_inputs)
+        return _read_scales(tensors, matrix, shape, *blocks)
 
-        def fill(tensor: Tensor, generator: torch.Generator) -> None:
-            random_bits(tensor, generator).bitwise_and_(0xBF)
 
-        shape = (matrix.outputs, matrix.inputs)
-        stored = Stored(f"{matrix.name}.weight", shape, _E4M3, fill, [rows], matrix.columns, matrix.experts)
-        values.copy_(tensors.read(stored))
-        typical = matrix.dummy_std / _DUMMY_RMS
-        # Despite its name, this is what the values are multiplied by.
-        scales = Stored(
-            f"{matrix.name}.weight_scale_inv",
-            (-(-matrix.outputs // self.block_outputs), -(-matrix.inputs // self.block_inputs)),
-            torch.float32,
-            uniform(typical / 2, typical * 1.4),
-            [covering(rows, self.block_outputs)],
-            covering(matrix.columns, self.block_inputs),
-            matrix.experts,
-        )
-        return tensors.read(scales)
+@dataclass(frozen=True)
+class TensorFp8(BlockFp8):
+    """One scale for a matrix. It is repeated for each block, which lets fused matrices differ in it."""
+
+    def _read(self, values: Tensor, tensors: Tensors, matrix: Matrix, rows: range, dtype: torch.dtype) -> Tensor:
+        _read_values(values, tensors, matrix, rows)
+        scale = _read_scales(tensors, matrix, (1, 1), range(1), range(1))
+        height, width = len(covering(rows, self.block_outputs)), len(covering(matrix.columns, self.block_inputs))
+        return scale.expand(*scale.shape[:-2], height, width)
+
+
+@dataclass(frozen=True)
+class ChannelFp8(BlockFp8):
+    """One scale for each output: its block is one row, however the inputs are cut."""
+
+    def allocate(self, matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> Fp8:
+        shape, inputs = leading_shape(matrices), len(matrices[0].columns)
+        values = torch.empty(*shape, inputs, dtype=_E4M3, device=device)
+        scales = torch.empty(*shape, 1, dtype=torch.float32, device=device)
+        return Fp8(values, scales, 1, -(-inputs // FP8_GROUP) * FP8_GROUP)
+
+    def fill(self, weight: Fp8, at: slice, tensors: Tensors, matrix: Matrix, rows: range, dtype: torch.dtype) -> None:
+        _read_values(weight.values[..., at, :], tensors, matrix, rows)
+        weight.scales[..., at, :] = _read_scales(tensors, matrix, (matrix.outputs, 1), rows, range(1))
 
 
 @dataclass(frozen=True)
@@ -130,6 +109,25 @@ class Fp8AtLoad(BlockFp8):
             values[batch] = scaled.narrow(-2, top, len(rows)).narrow(-1, left, len(matrix.columns))
             scales[batch] = scale.squeeze((-3, -1))
         return scales
+
+
+def _read_values(values: Tensor, tensors: Tensors, matrix: Matrix, rows: range) -> None:
+    def fill(tensor: Tensor, generator: torch.Generator) -> None:
+        random_bits(tensor, generator).bitwise_and_(0xBF)
+
+    shape = (matrix.outputs, matrix.inputs)
+    values.copy_(
+        tensors.read(Stored(f"{matrix.name}.weight", shape, _E4M3, fill, [rows], matrix.columns, matrix.experts))
+    )
+
+
+def _read_scales(tensors: Tensors, matrix: Matrix, shape: tuple[int, int], rows: range, columns: range) -> Tensor:
+    # Under either name, this is what the values are multiplied by.
+    name = f"{matrix.name}.weight_scale"
+    name = name if tensors.has(name) else f"{name}_inv"
+    typical = matrix.dummy_std / _DUMMY_RMS
+    fill = uniform(typical / 2, typical * 1.4)
+    return tensors.read(Stored(name, shape, torch.float32, fill, [rows], columns, matrix.experts))
 
 
 def _whole_blocks(part: range, block: int, size: int) -> range:

@@ -89,10 +89,14 @@ def empty_codes(matrices: Sequence[Matrix], device: torch.device) -> Tensor:
     )
 
 
+def nibbles(stored: Tensor) -> Tensor:
+    """The codes in bytes that hold two each, the first in the low nibble."""
+    return torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
+
+
 def repack(stored: Tensor, skip: int, count: int) -> Tensor:
-    """From bytes that hold two codes each, the first in the low nibble, `count` codes in the kernels' order."""
-    codes = torch.stack([stored & 15, stored >> 4], -1).flatten(-2)
-    return pack_codes(codes[..., skip : skip + count])
+    """`count` of the codes in `stored`, in the kernels' order."""
+    return pack_codes(nibbles(stored)[..., skip : skip + count])
 
 
 def random_bits(tensor: Tensor, generator: torch.Generator) -> Tensor:

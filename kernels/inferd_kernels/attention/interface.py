@@ -57,12 +57,16 @@ class AttentionStep(ABC):
         eps: float = 1e-6,
         norm_offset: float = 0.0,
         v_norm: bool = False,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
         """Normalises each head, rotates q and k, puts k and v into their pages, and returns the new q.
 
         q is [T, query heads, D]; k and v are [T, KV heads, D], with any token and head strides. k and v are None in a
         layer that reads another's pages. Without q the result is empty. The norms multiply by `weight + norm_offset`;
         v's has no weight. `cos_sin` [T, 2, R/2] rotates the pairs (i, i + R/2) of the first R dimensions.
+
+        The pages get k and v divided by `kv_scales`, to bring them into FP8's range. The new q is multiplied by k's
+        scale, so the scores stay; the caller multiplies the attention's result by v's.
         """
 
     @abstractmethod

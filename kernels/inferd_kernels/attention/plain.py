@@ -74,16 +74,19 @@ class _PlainStep(AttentionStep):
         eps: float = 1e-6,
         norm_offset: float = 0.0,
         v_norm: bool = False,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
         if k is not None and v is not None:
             keys = _rotated(k if k_norm is None else normalised(k, k_norm, eps, norm_offset), cos_sin)
-            both = torch.stack((keys, normalised(v, None, eps) if v_norm else v.float()), dim=1)
+            values = normalised(v, None, eps) if v_norm else v.float()
+            both = torch.stack((keys / kv_scales[0], values / kv_scales[1]), dim=1)
             if self._cache.dtype == torch.float8_e4m3fn:
                 both.clamp_(-FP8_MAX, FP8_MAX)
             self._cache[layer][self._pages, :, :, self._offsets] = both.to(self._cache.dtype)
         if q is None:
             return cos_sin.new_empty(0)
-        return _rotated(q if q_norm is None else normalised(q, q_norm, eps, norm_offset), cos_sin).to(q.dtype)
+        queries = _rotated(q if q_norm is None else normalised(q, q_norm, eps, norm_offset), cos_sin)
+        return queries.mul_(kv_scales[0]).to(q.dtype)
 
     def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
         shape = self._shape

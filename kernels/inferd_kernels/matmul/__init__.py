@@ -4,12 +4,13 @@ from torch import Tensor
 
 from inferd_kernels.matmul import plain
 from inferd_kernels.matmul.plain import Activation
-from inferd_kernels.matmul.weights import Dense, Fp8, Int4, Nvfp4, Weight
+from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, Fp8, Int4, Nvfp4, Weight
 
 __all__ = [
     "LONG_CHUNK_ROWS",
     "WARM_UP_ROWS",
     "Activation",
+    "AsymmetricInt4",
     "Dense",
     "Fp8",
     "Int4",

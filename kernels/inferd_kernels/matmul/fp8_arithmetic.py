@@ -62,7 +62,7 @@ def _cublas_has_block_scales(device: torch.device) -> bool:
 
 
 def suits_cublas(weight: Fp8) -> bool:
-    whole_blocks = weight.block_outputs == FP8_GROUP and weight.outputs % FP8_GROUP == 0
+    whole_blocks = weight.block_outputs == weight.block_inputs == FP8_GROUP and weight.outputs % FP8_GROUP == 0
     return whole_blocks and _cublas_has_block_scales(weight.values.device)
 
 

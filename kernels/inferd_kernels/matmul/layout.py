@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inferd_kernels.matmul.weights import Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
+from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
 
 FP8_GROUP = 128
-"""FP8 arithmetic needs scales for blocks of so many inputs."""
+"""FP8 arithmetic needs scales for blocks of a multiple of so many inputs."""
 
 
 class Layout(NamedTuple):
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 
 
 def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
-    """A weight's values, scales and output scales, and its layout. The values stand in for scales that it lacks.
+    """A weight's values, its scales, its output scales or offsets, and its layout. Others stand in for what it lacks.
 
     E4M3 is passed as bytes, since Triton has no such type before Ada.
     """
@@ -56,6 +56,8 @@ def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
         return (values.view(torch.int8), weight.scales, weight.scales), layout
     assert isinstance(weight, FourBit)
     blocks = (1, weight.group, packing_span(weight.inputs))
+    if isinstance(weight, AsymmetricInt4):
+        return (values, weight.scales, weight.offsets), Layout("asymmetric int4", *sizes, *blocks)
     if isinstance(weight, Int4):
         return (values, weight.scales, weight.scales), Layout("int4", *sizes, *blocks)
     assert isinstance(weight, Nvfp4)
@@ -69,6 +71,6 @@ def _has_fp8_units(device: torch.device) -> bool:
 
 def allows_fp8_arithmetic(x: Tensor, layout: Layout) -> bool:
     """Whether this product may round its activations to FP8. Otherwise it runs weight-only."""
-    whole_groups = layout.kind == "fp8" and layout.block_inputs == FP8_GROUP and layout.inputs % FP8_GROUP == 0
+    whole_groups = layout.kind == "fp8" and layout.block_inputs % FP8_GROUP == 0 and layout.inputs % FP8_GROUP == 0
     forbidden = os.environ.get("INFERD_FP8_WEIGHT_ONLY", "0") not in ("", "0")
     return whole_groups and x.dtype == torch.bfloat16 and not forbidden and _has_fp8_units(x.device)

@@ -19,12 +19,13 @@ def _gcd(first: int, second: int, third: int = 0) -> int:
 
 @triton.jit
 def _locate(weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr) -> tl.tuple:
-    """Pointers to each output's first word, its first scale and its output scale."""
+    """Pointers to each output's first word, its first scale, and its first offset or its output scale."""
     scale_rows: tl.constexpr = (LAYOUT.outputs + LAYOUT.block_outputs - 1) // LAYOUT.block_outputs
     scale_columns: tl.constexpr = (LAYOUT.inputs + LAYOUT.block_inputs - 1) // LAYOUT.block_inputs
     row = (expert * LAYOUT.outputs + outputs).to(tl.int64)
     scale_row = (expert * scale_rows + outputs // LAYOUT.block_outputs).to(tl.int64)
-    return weight[0] + row * LAYOUT.words, weight[1] + scale_row * scale_columns, weight[2] + row
+    extra = scale_row * scale_columns if LAYOUT.kind == "asymmetric int4" else row
+    return weight[0] + row * LAYOUT.words, weight[1] + scale_row * scale_columns, weight[2] + extra
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _scales(scales: tl.tensor, inputs: tl.tensor, LAYOUT: tl.constexpr, DTYPE: t
 def _decode(words: tl.tensor, QUARTER: tl.constexpr, LAYOUT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if LAYOUT.kind == "fp8":
         values = decode_e4m3(words, DTYPE)
-    elif LAYOUT.kind == "int4":
+    elif LAYOUT.kind == "int4" or LAYOUT.kind == "asymmetric int4":
         values = decode_int4(words, QUARTER, DTYPE)
     elif LAYOUT.kind == "nvfp4":
         values = decode_e2m1(words, QUARTER, DTYPE)
@@ -69,7 +70,7 @@ def vector_product(
     x: tl.tensor, weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr, WORDS: tl.constexpr
 ) -> tl.tensor:
     """One float32 sum for each output. `x` points to an input vector for each, so they need not be the same."""
-    values, scales, output_scales = _locate(weight, expert, outputs, LAYOUT)
+    values, scales, extra = _locate(weight, expert, outputs, LAYOUT)
     dtype: tl.constexpr = x.dtype.element_ty
     # A run is what one thread loads at once: 16 bytes, unless fewer share a scale.
     run: tl.constexpr = _gcd(128 // values.dtype.element_ty.primitive_bitwidth, LAYOUT.block_inputs)
@@ -87,19 +88,22 @@ def vector_product(
                 first = tl.multiple_of(first, (run, run, run))
             pointers = x[None, :, None] + first + in_run
             inputs = tl.load(pointers) if whole else tl.load(pointers, first + in_run < LAYOUT.inputs, 0)
-            sums = tl.sum(_decode(words, quarter, LAYOUT, dtype).to(tl.float32) * inputs.to(tl.float32), 2)
+            decoded = _decode(words, quarter, LAYOUT, dtype)
+            if LAYOUT.kind == "asymmetric int4":
+                decoded -= _scales(extra[None, :, None], first, LAYOUT, dtype)
+            sums = tl.sum(decoded.to(tl.float32) * inputs.to(tl.float32), 2)
             if LAYOUT.kind != "dense":
                 sums *= _scales(scales[None, :], tl.reshape(first, (WORDS // run, 1)), LAYOUT, tl.float32)
             total += sums
     result = tl.sum(total, 0)
     if LAYOUT.kind == "nvfp4":
-        result *= tl.load(output_scales)
+        result *= tl.load(extra)
     return result
 
 
 @triton.jit
-def _scaled(values: tl.tensor, scales: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """`values [outputs, width]`, which begin at input `first`, times their scales."""
+def _beside(values: tl.tensor, scales: tl.tensor, first: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The scales, or the offsets, of `values [outputs, width]`, which begin at input `first`."""
     count: tl.constexpr = values.shape[0]
     width: tl.constexpr = values.shape[1]
     run: tl.constexpr = _gcd(width, LAYOUT.block_inputs)
@@ -109,7 +113,7 @@ def _scaled(values: tl.tensor, scales: tl.tensor, first: tl.tensor, LAYOUT: tl.c
     else:
         factors = _scales(scales[:, None], first + tl.arange(0, width // run)[None, :] * run, LAYOUT, dtype)
         factors = tl.reshape(tl.broadcast_to(factors[:, :, None], (count, width // run, run)), (count, width))
-    return (values * factors).to(values.dtype)
+    return factors
 
 
 @triton.jit
@@ -128,7 +132,7 @@ def tile_product(
     `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's left operand, since
     only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
     """
-    values, scales, output_scales = _locate(weight, expert, outputs, LAYOUT)
+    values, scales, extra = _locate(weight, expert, outputs, LAYOUT)
     dtype: tl.constexpr = x.dtype.element_ty
     in_step = tl.arange(0, WORDS)
     total = tl.zeros((outputs.shape[0], x.shape[0]), tl.float32)
@@ -146,11 +150,13 @@ def tile_product(
                 total += tl.dot(decoded, inputs, input_precision="ieee") * factors
             else:
                 decoded = _decode(words, quarter, LAYOUT, dtype)
+                if LAYOUT.kind == "asymmetric int4":
+                    decoded -= _beside(decoded, extra, first, LAYOUT)
                 if LAYOUT.kind != "dense":
-                    decoded = _scaled(decoded, scales, first, LAYOUT)
+                    decoded = (decoded * _beside(decoded, scales, first, LAYOUT)).to(decoded.dtype)
                 total = tl.dot(decoded, inputs, total, input_precision="ieee")
     if LAYOUT.kind == "nvfp4":
-        total *= tl.load(output_scales)[:, None]
+        total *= tl.load(extra)[:, None]
     if x_scales is not None:
         total *= tl.load(x_scales, live, 0.0)[None, :]
     return total

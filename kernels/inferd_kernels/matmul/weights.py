@@ -95,6 +95,17 @@ class Int4(FourBit):
 
 
 @dataclass(frozen=True, eq=False)
+class AsymmetricInt4(Int4):
+    """(code - 8 - offset) times the scale, with one int8 offset beside each scale."""
+
+    offsets: Tensor
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        steps = self._codes() - INT4_ZERO - self.offsets.repeat_interleave(self.group, -1)
+        return (steps * self.scales.float().repeat_interleave(self.group, -1)).to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class Nvfp4(FourBit):
     """E2M1 codes times an E4M3 scale, times a float32 scale `[..., outputs, 1]`.
 

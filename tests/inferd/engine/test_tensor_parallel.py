@@ -28,10 +28,11 @@ def forked(monkeypatch):
 def test_a_cache_written_by_two_ranks_hits_with_one_and_four(name, kvd, forked):
     family = tiny if name in tiny.NAMES else quantised
     settings = quantised.flags(name) if family is quantised else {}
-    settings["num_speculative_tokens"] = 2 * (name in ("qwen3_5", "qwen3_5_moe"))
+    settings["num_speculative_tokens"] = 2 * name.startswith("qwen3_5")
     prompt = tiny.prompt(1, 270)
     expected = family.greedy(name, prompt, 6)
-    for ranks, cached in [(2, {}), (1, {"ram": 256}), (4, {"ram": 256})]:
+    # How finer shards cut a format's blocks is tested with the formats, without the cost of processes.
+    for ranks, cached in [(2, {}), (1, {"ram": 256}), (4, {"ram": 256})][: 3 if family is tiny else 2]:
         with running(family.checkpoint(name), kvd, tensor_parallel_size=ranks, **settings) as driver:
             reply = driver.generate(prompt, 6)
             assert (reply.tokens, reply.cached) == (expected, cached), ranks
@@ -75,6 +76,21 @@ def test_two_ranks_on_one_gpu(kvd, monkeypatch):
     with running("qwen3_5", kvd) as on_cpu:
         reply = on_cpu.generate(prompt, 8)
         assert (reply.tokens, reply.cached) == (expected, {"ram": 256})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", quantised.NAMES)
+def test_each_format_cold_and_restored_on_the_gpu(name, ranks, kvd, monkeypatch):
+    monkeypatch.setenv("INFERD_SHARE_GPU", "1")
+    settings = quantised.flags(name) | {"num_speculative_tokens": 2 * name.startswith("qwen3_5")}
+    prompt = tiny.prompt(10 + ranks, 270)
+    expected = quantised.greedy(name, prompt, 8)
+    with running(quantised.checkpoint(name), kvd, device="cuda", tensor_parallel_size=ranks, **settings) as driver:
+        for cached in ({}, {"ram": 256}):
+            driver.engine.reset_prefix_cache()
+            reply = driver.generate(prompt, 8)
+            assert (reply.tokens, reply.cached) == (expected, cached)
 
 
 def children(pid):

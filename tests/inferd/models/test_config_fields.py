@@ -19,7 +19,7 @@ def test_every_field_of_the_published_configs_is_known(tmp_path):
     paths = [*models.glob("configs/*.json"), *models.glob("published/*/config.json")]
     assert len(paths) > 30
     for path in paths:
-        if not any(name in path.parent.name for name in ("MLX", "Qwen3-30B", "12B-it")):
+        if "MLX" not in path.parent.name:
             (tmp_path / "config.json").write_bytes(path.read_bytes())
             assert read_config(tmp_path, {}).unknown_fields == [], path
 

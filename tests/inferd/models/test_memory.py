@@ -77,7 +77,7 @@ def test_published_configs_shard(name, size, tmp_path):
     assert 1 <= source.weight_bytes(size) * size / source.weight_bytes(1) < 1.15
 
 
-@pytest.mark.parametrize("name", shapes.SHAPES)
+@pytest.mark.parametrize("name", [name for name in shapes.SHAPES if "W4A16" not in name])
 def test_the_benchmarks_shapes_are_the_published_ones(name, tmp_path):
     flags = {"num_speculative_tokens": int(name.startswith("Qwen3."))}
     theirs = source_of(published(name.replace("Gemma-4-31B", "gemma-4-31B-it"), tmp_path), "cuda", **flags)

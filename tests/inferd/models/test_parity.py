@@ -77,6 +77,16 @@ def test_settings_left_out_mean_what_they_mean_to_transformers(name, changes, tm
     assert gap(Driver(tmp_path).logits(TOKENS[:120], [120]), expected) < TOLERANCE
 
 
+def test_gemma4_unified_matches_transformers_with_its_own_defaults(tmp_path):
+    dropped = ("hidden_size_per_layer_input", "rope_parameters", "sliding_window")
+    settings = {name: value for name, value in tiny.CONFIGS["gemma4"].items() if name not in dropped}
+    settings |= {"model_type": "gemma4_unified_text", "use_bidirectional_attention": "vision"}
+    tiny.write_published(settings, tiny.random_weights(settings), tmp_path)
+    tokens = tiny.prompt(1, 1100)  # More than its window.
+    expected = tiny.load_reference(settings, tmp_path)(torch.tensor([tokens]), use_cache=False).logits[0]
+    assert gap(Driver(tmp_path, max_len=1152).logits(tokens, [1000, 97]), expected) < TOLERANCE
+
+
 def test_a_sigmoid_output_gate_is_computed_as_one():
     """transformers' Qwen3.5 does not read the field. vLLM makes it the activation of the gated norm."""
     model = tiny.load_reference(tiny.CONFIGS["qwen3_5"], tiny.checkpoint("qwen3_5"))

@@ -1,11 +1,12 @@
-"""Our loaders and the tests' quantisers against the formats' own libraries, which are not dependencies.
+"""What each format's own library packs, our loaders read as that library does, and as the tests' quantisers mean it.
 
-`make test` installs those in tests/format-libraries.txt.
+`make test` installs the libraries in tests/format-libraries.txt.
 """
 
-import importlib.util
+import importlib
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,12 +16,10 @@ from inferd.models.builder import replicated
 from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.files import WeightFiles
-from inferd.weights.formats import select_scheme
-from tests.support.quantised import fp8_config, gptq_config, nvfp4_config, to_fp8, to_gptq, to_nvfp4
+from inferd.weights.schemes import select_scheme
+from tests.support import quantised
 
 pytestmark = pytest.mark.parametrize("shape", [(256, 256), (128, 384)], ids=["square", "wide"])
-
-
 LIBRARIES = Path(sys.prefix) / "format-libraries"
 
 
@@ -30,8 +29,32 @@ def libraries(monkeypatch):
     monkeypatch.syspath_prepend(LIBRARIES)
 
 
+@pytest.fixture
+def packer(monkeypatch):
+    """Imports one file of a library without its packages' __init__, which need GPUs or an old transformers."""
+
+    def stand_in(name, **members):
+        vars(module := ModuleType(name)).update(members, __path__=[str(LIBRARIES / name.replace(".", "/"))])
+        monkeypatch.setitem(sys.modules, name, module)
+
+    def load(name, stand_ins=None):
+        for end in range(1, name.count(".") + 1):
+            stand_in(".".join(name.split(".")[:end]))
+        for other, members in (stand_ins or {}).items():
+            stand_in(other, **members)
+        return importlib.import_module(name)
+
+    return load
+
+
 def random_matrix(shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 4, shape[1])
+
+
+def layer_with(matrix):
+    layer = torch.nn.Linear(*matrix.shape[::-1], bias=False)
+    layer.weight.data = matrix
+    return layer
 
 
 def loaded(folder, config, stored, shape):
@@ -39,45 +62,117 @@ def loaded(folder, config, stored, shape):
     matrix = replicated("w", *shape)
     with Checkpoint(WeightFiles([folder / "w.safetensors"]), torch.device("cpu"), Shard()) as tensors:
         weight = select_scheme(config, None).format_of(matrix).load(tensors, [matrix], torch.float32)
+        tensors.refuse_leftovers(drafts=False)
     return weight.dequantise(torch.float32)
 
 
-def test_nvfp4_packed_by_compressed_tensors(shape, tmp_path):
-    from compressed_tensors.compressors import NVFP4PackedCompressor
-    from compressed_tensors.quantization import preset_name_to_scheme
+def assert_same_tensors(theirs, ours, *names):
+    for name in names:
+        assert torch.equal(theirs[name], ours[name]), name
 
-    scheme, matrix = preset_name_to_scheme("NVFP4", ["Linear"]), random_matrix(shape)
-    ours, expected = to_nvfp4(matrix)
-    scales = {"weight_scale": ours["weight_scale"].float(), "weight_global_scale": ours["weight_global_scale"]}
-    theirs = NVFP4PackedCompressor.compress({"weight": matrix} | scales, scheme)
-    config = nvfp4_config(config_groups={"group_0": scheme.model_dump(mode="json")})
-    actual = loaded(tmp_path, config, theirs, shape)
+
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"])
+def test_compressed_tensors(preset, shape, tmp_path):
+    from compressed_tensors import compressors
+    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
+
+    scheme, matrix = preset_name_to_scheme(preset, ["Linear"]), random_matrix(shape)
+    if preset.startswith("W4A16"):
+        packing, compressor = "pack-quantized", compressors.PackedQuantizationCompressor
+        ours, expected = quantised.to_w4a16(matrix, 128, scheme.weights.symmetric)
+        _, steps, zeros, _ = quantised.round_to_int4(matrix, 128, scheme.weights.symmetric)
+        scales = {"weight_scale": steps.float(), "weight_zero_point": (zeros - 8).to(torch.int8)}
+    elif preset == "NVFP4":
+        packing, compressor = "nvfp4-pack-quantized", compressors.NVFP4PackedCompressor
+        ours, expected = quantised.to_nvfp4(matrix)
+        scales = {"weight_scale": ours["weight_scale"].float(), "weight_global_scale": ours["weight_global_scale"]}
+    else:
+        packing, compressor = "float-quantized", compressors.FloatQuantizationCompressor
+        block = {"FP8": shape, "FP8_DYNAMIC": (1, shape[1]), "FP8_BLOCK": (128, 128)}[preset]
+        ours, expected = quantised.to_fp8(matrix, block, torch.float32)
+        scales = {"weight_scale": ours["weight_scale_inv"].reshape(1) if preset == "FP8" else ours["weight_scale_inv"]}
+    theirs = compressor.compress({"weight": matrix} | scales, scheme)
+    config = QuantizationConfig(config_groups={"group_0": scheme}, format=packing, quantization_status="compressed")
+    actual = loaded(tmp_path, config.model_dump(mode="json"), theirs, shape)
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
-    # The library decompresses to bfloat16.
-    torch.testing.assert_close(
-        actual, NVFP4PackedCompressor.decompress(theirs, scheme)["weight"].float(), rtol=1e-2, atol=0
-    )
+    rounding = 1e-2 if preset == "NVFP4" else 1e-6  # The library decompresses that one to bfloat16.
+    torch.testing.assert_close(actual, compressor.decompress(theirs, scheme)["weight"].float(), rtol=rounding, atol=0)
+    if preset.startswith("W4A16"):
+        assert_same_tensors(theirs, ours, *ours.keys() - {"weight_scale"})
 
 
-def test_gptq_packed_by_auto_gptq(shape, tmp_path):
-    # The package's __init__ needs an old transformers. The file with the packer does not.
-    path = LIBRARIES / "auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py"
-    spec = importlib.util.spec_from_file_location("auto_gptq_packer", path)
-    spec.loader.exec_module(library := importlib.util.module_from_spec(spec))
-
-    ours, expected = to_gptq(random_matrix(shape), group=128, stored_zero=7)
-    source = torch.nn.Linear(shape[1], shape[0], bias=False)
-    source.weight.data = expected
-    theirs, scales = library.QuantLinear(4, 128, shape[1], shape[0], bias=False), ours["scales"].T.float()
-    theirs.pack(source, scales, torch.full_like(scales, 8), None)
-    assert all(torch.equal(theirs.state_dict()[name], ours[name]) for name in ("qweight", "qzeros", "g_idx"))
-    assert torch.equal(loaded(tmp_path, gptq_config(128), theirs.state_dict(), shape), theirs(torch.eye(shape[1])).T)
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_auto_gptq(symmetric, shape, packer, tmp_path):
+    library, matrix = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda_old"), random_matrix(shape)
+    _, scales, zeros, expected = quantised.round_to_int4(matrix, 128, symmetric)
+    theirs = library.QuantLinear(4, 128, shape[1], shape[0], bias=False)
+    theirs.pack(layer_with(expected), scales.float(), zeros.float(), None)
+    ours, _ = quantised.to_gptq(matrix, 128, stored_zero=7, symmetric=symmetric)
+    assert_same_tensors(theirs.state_dict(), ours, *ours)
+    actual = loaded(tmp_path, quantised.gptq_config(128, sym=symmetric), theirs.state_dict(), shape)
+    assert torch.equal(actual, expected)
+    assert torch.equal(actual.half(), theirs(torch.eye(shape[1])).T.half())
 
 
-def test_block_fp8_dequantised_by_compressed_tensors(shape, tmp_path):
-    from compressed_tensors.quantization import dequantize, preset_name_to_scheme
+def test_autoawq(shape, packer, tmp_path):
+    library = packer("awq.modules.linear.gemm", {"awq.utils.utils": {"get_best_device": lambda: "cpu"}})
+    _, scales, zeros, expected = quantised.round_to_int4(random_matrix(shape), 128, symmetric=False)
+    theirs = library.WQLinear_GEMM.from_linear(layer_with(expected), 4, 128, scales=scales.T.float(), zeros=zeros.T)
+    ours, _ = quantised.to_awq(random_matrix(shape), 128)
+    assert_same_tensors(theirs.state_dict(), ours, *ours)
+    actual = loaded(tmp_path, quantised.awq_config(128), theirs.state_dict(), shape)
+    assert torch.equal(actual, expected)
+    assert torch.equal(actual.half(), library.dequantize_gemm(theirs.qweight, theirs.qzeros, theirs.scales, 4, 128).T)
 
-    stored, _ = to_fp8(random_matrix(shape), scale_dtype=torch.float32)
-    arguments = preset_name_to_scheme("FP8_BLOCK", ["Linear"]).weights
-    expected = dequantize(stored["weight"], stored["weight_scale_inv"], args=arguments)
-    assert torch.equal(loaded(tmp_path, fp8_config(), stored, shape), expected)
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    "packing", ["auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"]
+)
+def test_auto_round(packing, symmetric, shape, packer, tmp_path):
+    stand_ins = {"auto_round": {}, "auto_round.utils": {"get_packing_device": lambda device=None: torch.device("cpu")}}
+    _, scales, zeros, expected = quantised.round_to_int4(random_matrix(shape), 128, symmetric)
+    if packing.endswith("awq"):
+        library = packer("auto_round.export.export_to_awq.utils", stand_ins)
+        theirs = library.WQLinear_GEMM.from_linear(layer_with(expected), 4, 128, scales=scales.T.float(), zeros=zeros.T)
+    else:
+        library = packer(f"auto_round_extension.torch.qlinear_torch{'_zp' * packing.endswith('auto_gptq')}", stand_ins)
+        theirs = library.QuantLinear(4, 128, shape[1], shape[0], bias=False, g_idx=packing.endswith("gptqmodel"))
+        theirs.device = "cpu"
+        theirs.pack(layer_with(expected), scales.float(), zeros.float(), None)
+    config = quantised.auto_round_config(128, sym=symmetric, packing_format=packing)
+    assert torch.equal(loaded(tmp_path, config, theirs.state_dict(), shape), expected)
+
+
+@pytest.fixture
+def modelopt(packer):
+    stand_ins = {
+        "modelopt.torch.quantization.backends.utils": {"fp4_compatible": lambda: False},
+        "modelopt.torch.quantization.config": {"QuantizerCfgEntry": dict},
+        "modelopt.torch.utils": {"get_unwrapped_name": None, "print_rank_0": None},
+        "modelopt.torch.utils.network": {"temporarily_remove_accelerate_hook": None},
+        "modelopt.torch.quantization.utils.layerwise_calib": {"LayerActivationCollector": None},
+        "modelopt.torch.quantization.utils.shared_input": {},
+        "modelopt.torch.quantization.utils.weight_cache": {},
+    }
+    return lambda name: packer(f"modelopt.torch.quantization.qtensor.{name}", stand_ins)
+
+
+def test_modelopt_nvfp4(shape, modelopt, tmp_path):
+    codes, scales, factor = modelopt("nvfp4_tensor").NVFP4QTensor.quantize(random_matrix(shape), 16)
+    stored = {"weight": codes._quantized_data, "weight_scale": scales, "weight_scale_2": factor}
+    actual = loaded(tmp_path, quantised.modelopt_config("NVFP4"), stored, shape)
+    expected = codes.dequantize(scale=scales, double_scale=factor, block_sizes={-1: 16})
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [("FP8", {}), ("FP8_PER_CHANNEL_PER_TOKEN", {"axis": 0}), ("FP8_PB_WO", {"block_sizes": {-1: 128, -2: 128}})],
+)
+def test_modelopt_fp8(algorithm, options, shape, modelopt, tmp_path):
+    values, scales = modelopt("fp8_tensor").FP8QTensor.quantize(random_matrix(shape), **options)
+    exported = scales[:, None, :, None] if algorithm == "FP8_PB_WO" else scales.squeeze()
+    stored = {"weight": values._quantized_data, "weight_scale": exported, "input_scale": torch.tensor(0.1)}
+    actual = loaded(tmp_path, quantised.modelopt_config(algorithm), stored, shape)
+    assert torch.equal(actual, values.dequantize(scale=scales, block_sizes=options.get("block_sizes")))

@@ -13,11 +13,30 @@ from inferd.models.shard import Shard
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.dummy import DummyTensors
 from inferd.weights.files import WeightFiles
-from inferd.weights.formats import packed, select_scheme
+from inferd.weights.formats import packed
 from inferd.weights.formats.dense import DenseFormat
+from inferd.weights.schemes import select_scheme
 from inferd_kernels.matmul import linear
 from tests.support.packed import relative_error
-from tests.support.quantised import fp8_config, gptq_config, nvfp4_config, to_fp8, to_gptq, to_nvfp4
+from tests.support.quantised import (
+    auto_round_config,
+    awq_config,
+    compressed_config,
+    fp8_config,
+    gptq_config,
+    modelopt_config,
+    nvfp4_config,
+    scaled_fp8_config,
+    to_auto_round,
+    to_awq,
+    to_fp8,
+    to_gptq,
+    to_modelopt_nvfp4,
+    to_nvfp4,
+    to_scaled_fp8,
+    to_w4a16,
+    w4a16_config,
+)
 from tests.support.shared import shared_file
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,6 +52,22 @@ FORMATS = {
     "gptq storing 7": ((gptq_config(128), "gptq_marlin"), functools.partial(to_gptq, group=128, stored_zero=7)),
     "gptq storing 8": ((gptq_config(32), None), functools.partial(to_gptq, group=32)),
     "nvfp4": ((nvfp4_config(), None), to_nvfp4),
+    "asymmetric gptq": (
+        (gptq_config(32, sym=False), None),
+        functools.partial(to_gptq, group=32, stored_zero=7, symmetric=False),
+    ),
+    "asymmetric gptq v2": (
+        (gptq_config(32, sym=False, checkpoint_format="gptq_v2"), None),
+        functools.partial(to_gptq, group=32, symmetric=False),
+    ),
+    "w4a16": ((w4a16_config(32), "compressed-tensors"), functools.partial(to_w4a16, group=32)),
+    "asymmetric w4a16": ((w4a16_config(32, False), None), functools.partial(to_w4a16, group=32, symmetric=False)),
+    "awq": ((awq_config(128), "awq_marlin"), functools.partial(to_awq, group=128)),
+    "auto-round": ((auto_round_config(128), None), functools.partial(to_auto_round, group=128)),
+    "fp8 by channel": ((scaled_fp8_config("channel"), None), functools.partial(to_scaled_fp8, per_output=True)),
+    "fp8 by tensor": ((scaled_fp8_config("tensor"), None), to_scaled_fp8),
+    "static fp8": ((fp8_config(None, activation_scheme="static"), None), to_scaled_fp8),
+    "modelopt nvfp4": ((modelopt_config("NVFP4"), "modelopt_fp4"), to_modelopt_nvfp4),
 }
 
 
@@ -77,7 +112,7 @@ def test_every_shard_is_its_part_of_the_matrix(name, outputs, inputs, ranks, tmp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fp8", "gptq storing 7", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8", "gptq storing 7", "nvfp4", "asymmetric w4a16", "awq", "fp8 by channel"])
 @pytest.mark.parametrize(("inputs", "columns"), [(1024, range(256, 512)), (704, range(88, 176))], ids=["square", "odd"])
 def test_a_shard_multiplies_right_on_the_gpu(name, inputs, columns, tmp_path):
     selection, quantise = FORMATS[name]
@@ -124,7 +159,7 @@ def test_dummy_weights_keep_a_products_size_and_do_not_depend_on_the_ranks(name,
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda stored: stored["qzeros"][-1, -1:].add_(1), "asymmetric GPTQ"),
+        (lambda stored: stored["qzeros"][-1, -1:].add_(1), "symmetric, but its zero points"),
         (lambda stored: stored.update(g_idx=stored["g_idx"].flip(0)), "act-order"),
         (lambda stored: stored.pop("scales"), "lacks the tensor w.scales"),
     ],
@@ -138,29 +173,45 @@ def test_gptq_tensors_that_contradict_the_config_are_refused(change, cause, tmp_
 @pytest.mark.parametrize(
     ("config", "flag", "cause"),
     [
-        ({"quant_method": "awq"}, None, "'awq' is not supported"),
+        ({"quant_method": "mxfp4"}, None, "'mxfp4' is not supported"),
         ({"quant_method": "bitsandbytes"}, None, "'bitsandbytes' is not supported"),
         ({"load_in_4bit": True}, None, "quant_method None"),
-        (None, "awq_marlin", "'awq_marlin' is not supported"),
+        (None, "gguf", "'gguf' is not supported"),
         (None, "gptq", "not quantised"),
         (gptq_config(), "fp8", "contradicts the checkpoint"),
         (gptq_config(bits=8), None, "8-bit GPTQ"),
         (gptq_config(bits="four"), None, r"\$.bits"),
         (gptq_config(0), None, "group_size"),
-        (gptq_config(sym=False), None, "asymmetric"),
         (gptq_config(desc_act=True), None, "act-order"),
-        (gptq_config(lm_head=True), None, "lm_head"),
         (gptq_config(checkpoint_format="marlin"), None, "marlin"),
         (gptq_config(dynamic={"+:.*down_proj": {"bits": 8}}), None, "another bits"),
         (gptq_config(dynamic={"-:(": {}}), None, "bad pattern"),
-        (fp8_config(None), None, "per-tensor FP8"),
         (fp8_config(fmt="e5m2"), None, "e5m2"),
-        (fp8_config(activation_scheme="static"), None, "static activation scales"),
         (fp8_config(scale_fmt="ue8m0"), None, "ue8m0"),
         (nvfp4_config(format="pack-quantized"), None, "'pack-quantized'"),
         (nvfp4_config({"group_size": 32}), None, "group_size=32"),
         (nvfp4_config({"actorder": "group"}), None, "act-order"),
-        (nvfp4_config(kv_cache_scheme={"num_bits": 8}), None, "KV cache"),
+        (compressed_config("int-quantized", {"num_bits": 8, "type": "int"}), None, "8-bit 'int' weights"),
+        (compressed_config("pack-quantized", {"num_bits": 8, "type": "int"}), None, "8-bit 'int' weights"),
+        (scaled_fp8_config("group"), None, "FP8 with these scales"),
+        (w4a16_config(sparsity_config={"format": "sparse-24-bitmask"}), None, "sparsity"),
+        (
+            w4a16_config(
+                config_groups={"all": w4a16_config()["config_groups"]["group_0"] | {"targets": ["Embedding"]}}
+            ),
+            None,
+            "quantised embedding",
+        ),
+        (awq_config(version="gemv"), None, "version='gemv'"),
+        (awq_config(bits=3), None, "3-bit AWQ"),
+        (auto_round_config(extra_config={"model.layers.0.mlp.gate": {"bits": 8}}), None, r"8-bit AutoRound.*mlp\.gate"),
+        (auto_round_config(data_type="nv_fp"), None, "nv_fp"),
+        (auto_round_config(act_bits=8), None, "quantised activations"),
+        (auto_round_config(sym=False, packing_format=None), None, "needs a packing_format"),
+        (auto_round_config(rotation_config={"block_size": 32}), None, "rotated"),
+        (modelopt_config("NVFP4_AWQ"), None, "NVFP4_AWQ"),
+        (modelopt_config("NVFP4", group_size=32), None, "group_size=32"),
+        (modelopt_config("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP8"}}), None, "MXFP8"),
         (nvfp4_config(transform_config={"config_groups": {}}), None, "transformed"),
         (nvfp4_config(config_groups={}), None, "no config_groups"),
     ],

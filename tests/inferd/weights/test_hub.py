@@ -72,6 +72,13 @@ def test_a_failing_hub_is_not_taken_to_lack_a_file(name, status, hub):
     assert started(NAME) == started(hub.folder)
 
 
+def test_a_mirrors_plain_404_means_that_a_file_is_absent_and_is_remembered(hub):
+    hub.failures = dict.fromkeys(["chat_template.jinja", "hf_quant_config.json", "model.safetensors.index.json"], 404)
+    assert started(NAME) == started(hub.folder)
+    hub.failures["*"] = 503
+    assert started(NAME) == started(hub.folder)
+
+
 @pytest.mark.parametrize("status", [503, 429, 403, 401])
 def test_a_cached_model_starts_while_the_hub_fails(status, hub, caplog):
     expected = started(NAME)
@@ -141,7 +148,7 @@ def test_a_tokenizer_may_come_from_a_repository_without_a_config(hub):
 
 def test_what_the_quantisation_file_shows_is_refused_before_any_weights_are_fetched(hub):
     (hub.folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
-    with pytest.raises(StartupError, match=r"(?i)modelopt"):
+    with pytest.raises(StartupError, match="W4A8_AWQ"):
         describe(EngineConfig(model=NAME), None)
     assert "model.safetensors" not in hub.fetched
 

@@ -65,6 +65,18 @@ def test_prefill_writes_its_tokens_and_nothing_else(backend, device, dtype, head
 
 
 @everywhere
+def test_scales_move_from_the_keys_to_the_query_and_divide_the_values(backend, device, dtype):
+    sequences = Sequences(AttentionShape(2, 1, 16, 1.0), [4], dtype, device)
+    q, k, v = sequences.random(3, 4, 16).split([2, 1, 1], 1)
+    angles = sequences.random(3, 4).float()
+    step = sequences.prefill(sequences.attention(backend), [0], [3])
+    out = step.write(1, q, k, v, torch.stack((angles.cos(), angles.sin()), 1), v_norm=True, kv_scales=(3.0, 0.4))
+    assert_rounded(out, rotated(q, angles) * 3)
+    expected = torch.stack([rotated(k, angles) / 3, normed(v, 1) / 0.4], 1)
+    assert_rounded(stored(sequences, [(1, 0), (1, 1), (1, 2)]), expected)
+
+
+@everywhere
 def test_decode_writes_q_and_kv_apart_and_sends_strays_to_the_null_page(backend, device, dtype):
     sequences = Sequences(AttentionShape(2, 1, 16, 1.0), [128, 128], dtype, device)
     q, k, v = sequences.random(6, 4, 16).split([2, 1, 1], 1)

@@ -150,8 +150,11 @@ class _GpuStep(AttentionStep):
         eps: float = 1e-6,
         norm_offset: float = 0.0,
         v_norm: bool = False,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
-        return self._writer.write(self._layers[layer], q, k, v, cos_sin, q_norm, k_norm, eps, norm_offset, v_norm)
+        return self._writer.write(
+            self._layers[layer], q, k, v, cos_sin, q_norm, k_norm, eps, norm_offset, v_norm, kv_scales
+        )
 
     def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
         q = q.contiguous()

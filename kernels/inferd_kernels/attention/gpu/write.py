@@ -66,6 +66,8 @@ def _write_kernel(
     v_strides: tl.tuple,
     eps: float,
     offset: float,
+    k_scale: float,
+    v_scale: float,
     V_NORM: tl.constexpr,
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -89,7 +91,7 @@ def _write_kernel(
             inside = (head < Q_HEADS) & (column < DIM)
             source = q_ptr + token * q_strides[0] + head * q_strides[1]
             q = _prepared(source, inside, q_norm_ptr, angles, eps, offset, q_norm_ptr is not None, HALF, DIM, COLUMNS)
-            tl.store(out_ptr + (token * Q_HEADS + head) * DIM + column, q, inside)
+            tl.store(out_ptr + (token * Q_HEADS + head) * DIM + column, q * k_scale, inside)
     elif KV_HEADS > 0:
         row = tl.load(rows_ptr + index // query_len).to(tl.int64)
         position = tl.load(starts_ptr + index // query_len) + index % query_len
@@ -102,8 +104,8 @@ def _write_kernel(
         source = v_ptr + token * v_strides[0] + head * v_strides[1]
         v = _prepared(source, inside, None, angles, eps, offset, V_NORM, 0, DIM, COLUMNS)
         target = pages_ptr + ((page * 2 * KV_HEADS + head) * _PAGE + position % _PAGE) * DIM + column
-        tl.store(target, to_page(k, pages_ptr.dtype.element_ty), inside)
-        tl.store(target + KV_HEADS * _PAGE * DIM, to_page(v, pages_ptr.dtype.element_ty), inside)
+        tl.store(target, to_page(k * (1 / k_scale), pages_ptr.dtype.element_ty), inside)
+        tl.store(target + KV_HEADS * _PAGE * DIM, to_page(v * (1 / v_scale), pages_ptr.dtype.element_ty), inside)
 
 
 class PageWriter:
@@ -127,6 +129,7 @@ class PageWriter:
         eps: float,
         norm_offset: float,
         v_norm: bool,
+        kv_scales: tuple[float, float],
     ) -> Tensor:
         tokens, _, half = cos_sin.shape
         q_heads = 0 if q is None else self._shape.query_heads
@@ -135,7 +138,7 @@ class PageWriter:
         programs = -(-q_heads // self._heads) + -(-kv_heads // self._heads)
         _write_kernel[(tokens * programs,)](
             q, k, v, q_norm, k_norm, cos_sin.contiguous(), out, pages, *self._places,
-            _strides(q), _strides(k), _strides(v), float(eps), float(norm_offset),
+            _strides(q), _strides(k), _strides(v), float(eps), float(norm_offset), *kv_scales,
             v_norm, q_heads, kv_heads, self._shape.head_dim, half, self._heads, self._columns,
             self._pdl, launch_pdl=self._pdl,
         )  # fmt: skip

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -10,9 +10,11 @@ from inferd.errors import StartupError
 from inferd.weights.names import spellings
 
 Settings = TypeVar("Settings")
+BlockSize = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
 
 
-def parse(config: dict[str, Any], kind: type[Settings]) -> Settings:
+def parse(config: Any, kind: type[Settings]) -> Settings:
     try:
         return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:

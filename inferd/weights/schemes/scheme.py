@@ -14,10 +14,14 @@ from inferd.weights.formats.dense import DenseFormat
 
 @dataclass(frozen=True)
 class Scheme:
-    identity: str
-    """Everything about the scheme that changes the numbers. It becomes part of the cache keys."""
-    declared: Callable[[str], WeightFormat]
-    """The format that the config gives a module."""
+    description: str
+    declared: Callable[[str], WeightFormat | None]
+    """The packed format that the config gives a module, if any."""
+    only_format: WeightFormat | None = None
+    """If the config knows just one packed format, a module that is stored packed is in it, whatever the lists say."""
+    packs_head: bool = False
+    has_kv_scales: bool = False
+    """The checkpoint has one calibrated scale for each layer's keys and one for its values, for an FP8 cache."""
     is_made_at_load: bool = False
     is_packed: Callable[[str], bool] | None = None
     """What the checkpoint shows, once it is open."""
@@ -25,7 +29,13 @@ class Scheme:
     @classmethod
     def of(cls, form: WeightFormat, chooses: Callable[[str], bool] = lambda name: True, choice: object = None) -> Self:
         """One format for the chosen modules. `choice` is the settings that `chooses` follows from."""
-        return cls(f"{form!r} {fingerprint(choice)}", lambda name: form if chooses(name) else DenseFormat())
+        only_format = None if form == DenseFormat() else form
+        return cls(f"{form!r} {fingerprint(choice)}", lambda name: only_format if chooses(name) else None, only_format)
+
+    @property
+    def identity(self) -> str:
+        """Everything about the scheme that changes the numbers. It becomes part of the cache keys."""
+        return self.description + " with a packed head" * self.packs_head + " with KV scales" * self.has_kv_scales
 
     def as_stored(self, is_packed: Callable[[str], bool]) -> Self:
         """Configs are loose about gates, heads and MTP layers, so the tensors have the last word on which are dense."""
@@ -35,14 +45,16 @@ class Scheme:
         """Neighbouring matrices are fused when their formats compare equal."""
         # An expert that is stored otherwise than the first is refused by name when its tensors are read.
         name = matrix.name.replace("{}", "0")
-        if not (self.is_packed(name) if self.is_packed else matrix.quantizable):
+        if self.is_packed is None:
+            may_be_packed = matrix.quantizable or (name == "lm_head" and self.packs_head)
+            return (self.declared(name) if may_be_packed else None) or DenseFormat()
+        if not self.is_packed(name):
             return DenseFormat()
-        form = self.declared(name)
-        if self.is_packed and form == DenseFormat():
-            raise StartupError(
-                f"{name} is not stored as float32, float16 or bfloat16, and no quantization_config covers it"
-            )
-        return form
+        if form := self.declared(name) or self.only_format:
+            return form
+        raise StartupError(
+            f"{name} is not stored as float32, float16 or bfloat16, and no quantization_config covers it"
+        )
 
 
 def fingerprint(settings: object) -> str:
