@@ -20,7 +20,7 @@ from inferd.api.dialects.completions.request import CompletionBody, decode_promp
 from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo, encode_to_engine
 from inferd.text.chat import Chat, ChatTemplate
-from inferd.text.grammar import GrammarCompiler
+from inferd.text.grammars.matcher import GrammarCompiler
 from inferd.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,7 +19,8 @@ from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.loading import open_model
-from inferd.text.grammar import GrammarCompiler, GrammarError, Matcher
+from inferd.text.grammars.grammar import Grammar
+from inferd.text.grammars.matcher import GrammarCompiler, GrammarError, Matcher
 from inferd.weights.files import ModelFiles
 from kvd.client import root_key
 
@@ -73,7 +74,8 @@ class Engine:
             )
 
     def stop(self, request_id: int, kept_tokens: int) -> None:
-        self._compiling.pop(request_id, None)
+        if compiling := self._compiling.pop(request_id, None):
+            compiling[1].cancel()
         self.scheduler.stop(request_id, kept_tokens)
         self._changed = True
 
@@ -135,7 +137,7 @@ class Engine:
         self.scheduler.add(Sequence(request, root if self._shares_prefixes else os.urandom(len(root)), matcher))
         self._changed = True
 
-    def _matcher(self, grammar: str, stop_token_ids: list[int]) -> Matcher:
+    def _matcher(self, grammar: Grammar, stop_token_ids: list[int]) -> Matcher:
         if self._grammars is None:
             raise GrammarError("a grammar needs a tokenizer, and the server was started without one")
         return self._grammars.result().matcher(grammar, stop_token_ids)

@@ -6,6 +6,8 @@ from typing import Literal
 
 import msgspec
 
+from inferd.text.grammars.grammar import Grammar
+
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
 MAX_STOP_TOKENS = 32
@@ -53,7 +55,7 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     """How many alternatives to report beside each generated token."""
     prompt_logprobs: int | None = None
     """The same for the prompt, which is then computed whole."""
-    grammar: str | None = None
+    grammar: Grammar | None = None
 
 
 class Stop(msgspec.Struct, tag=True):

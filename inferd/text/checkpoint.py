@@ -10,7 +10,11 @@ from inferd.weights.files import ModelFiles, read_settings
 from inferd.weights.overrides import overridden
 
 # These families end a turn with tokens that their config.json leaves out.
-_TURN_ENDS = {"qwen3": ("<|im_end|>", "<|endoftext|>"), "gemma4": ("<turn|>", "<|tool_response>")}
+_TURN_ENDS = {
+    "qwen3": ("<|im_end|>", "<|endoftext|>"),
+    "gemma4": ("<turn|>", "<|tool_response>"),
+    "llama": ("<|eot_id|>", "<|eom_id|>"),
+}
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):

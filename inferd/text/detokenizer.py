@@ -1,5 +1,6 @@
 """Turns generated tokens into text, one at a time, and finds stop strings in it."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 from inferd.text.tokenizer import Tokenizer
@@ -41,38 +42,33 @@ class Detokenizer:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, and holds back what may be the start of one."""
+    """Passes text on up to the first stop string, and holds back what may be the start of one.
+
+    Each character is tried once as the end of a stop string, and given up once as the start of one. So the cost does
+    not grow with how nearly the strings match.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.matched: str | None = None
         self.held = ""
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
 
     def feed(self, text: str, may_stop: bool = True) -> str:
-        text = self.held + text
-        start, stop = find_marker(text, self._stops)
-        if stop is not None and may_stop:
-            self.matched, self.held = stop, ""
-            return text[: start + len(stop) * self._include_stop]
-        if stop is not None:
-            start = _start_of_partial(text, self._stops)
+        if not self._stops:
+            return text
+        first_end, text = len(self.held) + 1, self.held + text
+        for end in range(first_end, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stops, 0, end):
+                self.matched = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self.held = ""
+                return text[: end if self._include_stop else end - len(self.matched)]
+        start = 0
+        while start < len(text) and not self._begins_a_stop(text[start:]):
+            start += 1
         self.held = text[start:]
         return text[:start]
 
-
-def find_marker(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
-    """The first marker in the text and where it starts. Without one: None, and where one may yet start."""
-    found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
-    return min(found) if found else (_start_of_partial(text, markers), None)
-
-
-def _start_of_partial(text: str, markers: Sequence[str]) -> int:
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while 0 <= start < earliest and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1)
-        if start >= 0:
-            earliest = min(earliest, start)
-    return earliest
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from inferd.text.calls import gemma4, hermes, qwen3_coder
+from inferd.text.calls import gemma4, hermes, llama3_json, qwen3_coder
 from inferd.text.calls.syntax import CallSyntax
 
 Thinking = Literal["open", "possible", "over"]
@@ -19,13 +19,23 @@ class ReasoningSyntax:
     """Ordinary text that follows `open`."""
 
 
-CALL_SYNTAXES = {"hermes": hermes.SYNTAX, "qwen3_coder": qwen3_coder.SYNTAX, "gemma4": gemma4.SYNTAX}
+CALL_SYNTAXES = {
+    "hermes": hermes.SYNTAX,
+    "qwen3_coder": qwen3_coder.SYNTAX,
+    "gemma4": gemma4.SYNTAX,
+    "llama3_json": llama3_json.SYNTAX,
+}
 REASONING_SYNTAXES = {
     "qwen3": ReasoningSyntax("<think>", "</think>"),
     "gemma4": ReasoningSyntax("<|channel>", "<channel|>", "thought"),
 }
 # The first of these that a template contains names the syntax that it teaches.
-_CALL_SIGNS = {"<function=": "qwen3_coder", "<|tool_call>": "gemma4", "<tool_call>": "hermes"}
+_CALL_SIGNS = {
+    "<function=": "qwen3_coder",
+    "<|tool_call>": "gemma4",
+    "<tool_call>": "hermes",
+    '"parameters": dictionary of argument name': "llama3_json",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Markup:
     reasoning: ReasoningSyntax | None
     marker_ids: Mapping[str, int]
     """The markers that are tokens of their own."""
+    added_tokens: Mapping[int, str]
 
     @classmethod
     def choose(
@@ -45,10 +56,10 @@ class Markup:
         calls = calls or next((name for sign, name in _CALL_SIGNS.items() if sign in template), None)
         reasoning = reasoning or next((name for name, s in REASONING_SYNTAXES.items() if s.close in template), None)
         call_syntax, thought = CALL_SYNTAXES[calls or "hermes"], REASONING_SYNTAXES[reasoning] if reasoning else None
-        markers = [call_syntax.open, call_syntax.close, *call_syntax.inner_markers]
+        markers = [call_syntax.open, *call_syntax.other_markers]
         markers += [thought.open, thought.close] if thought else []
         marker_ids = {marker: added_ids[marker] for marker in markers if marker in added_ids}
-        return cls(call_syntax, calls is not None, thought, marker_ids)
+        return cls(call_syntax, calls is not None, thought, marker_ids, {id: text for text, id in added_ids.items()})
 
     def thinking_after(self, prompt: str) -> Thinking:
         end = prompt[-64:].rstrip()

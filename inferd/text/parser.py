@@ -1,112 +1,112 @@
-"""Splits a reply into reasoning, content and tool calls. How the text is chunked never changes the result."""
+"""Turns a reply into events as it is written. How the text is chunked never changes what they add up to."""
 
-import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+import msgspec
+
+from inferd.text.calls.cursor import BrokenCallError, Cursor, Reading
 from inferd.text.calls.syntax import Tools
-from inferd.text.detokenizer import find_marker
+from inferd.text.events import Arguments, CallBegun, CallEnded, Event, Reasoning, Text
 from inferd.text.markup import Markup, Thinking
 
 
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str
-    """A JSON object."""
-
-
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
-
-
 class ReplyParser:
-    """A call is given out once it is whole, so every call has valid JSON. One that is broken or cut off is content.
+    """A call begins where its tag is followed by a tool's name. Anywhere else the tag is text.
 
     The newlines that touch a marker belong to the markup, and are dropped.
     """
 
     def __init__(self, markup: Markup, thinking: Thinking, tools: Tools, calls_after_content: bool = True) -> None:
+        self.in_reasoning = thinking == "open"
+        self.within_call = False
         self._markup = markup
         self._tools = tools
         self._calls_after_content = calls_after_content
-        self._call_markers = [markup.calls.open] if tools else []
-        self._text = ""
-        self._after_marker = thinking == "open"
-        self._searched = 0
-        # Each state takes what it can from the text, and says whether another state now has its turn.
-        states = {"possible": self._start, "open": self._reasoning, "over": self._content}
-        self._state: Callable[[Parts, bool], bool] = states[thinking]
+        self._names = {head: name for name in tools for head in markup.calls.heads(name)}
+        self._cursor = Cursor(markup.marker_ids)
+        self._tag = self._cursor.marker(markup.calls.open)
+        self._events: list[Event] = []
+        self._newlines = ""
+        self._is_last = False
+        self._reading = self._reply(thinking)
 
-    @property
-    def within_call(self) -> bool:
-        return self._state == self._call
+    def feed(self, text: str, token: int | None, last: bool = False) -> list[Event]:
+        """`token` is the one that gave this text, or its end. It tells a marker from text that spells one."""
+        if self.within_call and token is not None and not text:
+            # Special tokens are hidden in an answer, but an argument must keep them.
+            text = self._markup.added_tokens.get(token, "")
+        self._cursor.add(text, token)
+        self._is_last = last
+        self._cursor.ended = last and not self.within_call
+        next(self._reading, None)
+        events, self._events = self._events, []
+        return events
 
-    def feed(self, text: str, last: bool = False) -> Parts:
-        self._text += text
-        parts = Parts()
-        while self._state(parts, last):
-            pass
-        return parts
+    def _reply(self, thinking: Thinking) -> Reading[None]:
+        cursor, syntax, name = self._cursor, self._markup.reasoning, None
+        if syntax and thinking == "possible":
+            opening = cursor.marker(syntax.open) + syntax.label
+            self.in_reasoning = bool((yield from cursor.take((opening,), after=" \t\r\n")))
+        if syntax and self.in_reasoning:
+            yield from cursor.skip("\n")
+            name = yield from self._prose(Reasoning, bool(self._tools), cursor.marker(syntax.close))
+            self.in_reasoning = False
+            if name:
+                yield from self._call(name)
+                yield from cursor.take((cursor.marker(syntax.close),), after="\n")
+            yield from cursor.skip("\n")
+        yield from self._answer()
 
-    def _start(self, parts: Parts, last: bool) -> bool:
-        assert self._markup.reasoning is not None
-        opening, text = self._markup.reasoning.open + self._markup.reasoning.label, self._text.lstrip()
-        if text.startswith(opening):
-            self._text, self._after_marker, self._state = text[len(opening) :], True, self._reasoning
-        elif last or not opening.startswith(text):
-            self._state = self._content
-        return self._state != self._start
+    def _answer(self) -> Reading[None]:
+        cursor, syntax = self._cursor, self._markup.calls
+        openings = [self._tag + head for head in self._names] + [*self._names] * syntax.may_be_bare
+        while True:
+            if opening := (yield from cursor.take(openings)):
+                name: str | None = self._names[opening.removeprefix(self._tag)]
+            else:
+                name = yield from self._prose(Text, bool(self._tools) and self._calls_after_content)
+            if name is None:
+                return
+            yield from self._call(name)
+            yield from cursor.skip("\n" + syntax.separator)
 
-    def _reasoning(self, parts: Parts, last: bool) -> bool:
-        assert self._markup.reasoning is not None
-        close = self._markup.reasoning.close
-        text, marker = self._take_before([close, *self._call_markers], last)
-        parts.reasoning += text
-        if marker == close:
-            self._text, self._after_marker, self._state = self._text.partition(close)[2], True, self._content
-        elif marker:
-            self._state = self._call
-        return marker is not None
+    def _prose(self, kind: Callable[[str], Event], finds_calls: bool, *closing: str) -> Reading[str | None]:
+        """Reads up to a closing marker or the reply's end, or through a call's head, whose name it then returns."""
+        stops = [*closing, self._tag] if finds_calls else closing
 
-    def _content(self, parts: Parts, last: bool) -> bool:
-        if self._call_markers and not self._calls_after_content:
-            head, opening = self._text.lstrip("\n"), self._markup.calls.open
-            if head[: len(opening)] != opening[: len(head)]:
-                self._call_markers = []
-        text, marker = self._take_before(self._call_markers, last)
-        parts.content += text
-        if marker:
-            self._state = self._call
-        return marker is not None
+        def pass_on(text: str) -> None:
+            text = self._newlines + text
+            certain = text.rstrip("\n") if stops else text
+            self._newlines = text[len(certain) :]
+            if certain:
+                self._events.append(kind(certain))
 
-    def _call(self, parts: Parts, last: bool) -> bool:
-        syntax = self._markup.calls
-        while (end := self._text.find(syntax.close, self._searched)) >= 0:
-            self._searched = end + len(syntax.close)
-            try:
-                name, arguments = syntax.parse(self._text[:end].partition(syntax.open)[2], self._tools)
-                parts.calls.append(ToolCall(name, json.dumps(arguments, ensure_ascii=False)))
-            except (ValueError, RecursionError):
-                continue  # The marker may stand within an argument.
-            self._text, self._searched = self._text[self._searched :], 0
-            self._after_marker, self._state = True, self._content
-            return True
-        self._searched = max(self._searched, len(self._text) - len(syntax.close))
-        if last:
-            parts.content += self._text
-            self._text = ""
-        return False
+        head = None
+        while (stop := (yield from self._cursor.until(stops, pass_on))) == self._tag:
+            if head := (yield from self._cursor.take(self._names)):
+                break
+            pass_on(self._markup.calls.open)
+        if stop is None and self._newlines:
+            self._events.append(kind(self._newlines))
+        self._newlines = ""
+        return head and self._names[head]
 
-    def _take_before(self, markers: list[str], last: bool) -> tuple[str, str | None]:
-        """Takes the text that certainly lies before the first of the markers, and names that one if it has come."""
-        if self._after_marker:
-            self._text = self._text.lstrip("\n")
-            self._after_marker = not self._text
-        start, marker = find_marker(self._text, markers)
-        taken = self._text if not markers or (last and not marker) else self._text[:start].rstrip("\n")
-        self._text = self._text[len(taken) :]
-        return taken, marker
+    def _call(self, name: str) -> Reading[None]:
+        """A call that is cut off waits for ever. One that is broken takes the rest of the reply as its arguments."""
+        pieces = []
+
+        def pass_on(text: str) -> None:
+            if text:
+                pieces.append(text)
+                self._events.append(Arguments(text))
+
+        self._events.append(CallBegun(name))
+        self.within_call, self._cursor.ended = True, False
+        try:
+            yield from self._markup.calls.read(self._cursor, self._tools[name], pass_on)
+            # Unlike the json module, msgspec refuses NaN, infinities and lone surrogates, which no client could read.
+            msgspec.json.decode("".join(pieces))
+        except (BrokenCallError, msgspec.DecodeError, RecursionError):
+            yield from self._cursor.until((), pass_on)
+        self._events.append(CallEnded())
+        self.within_call, self._cursor.ended = False, self._is_last

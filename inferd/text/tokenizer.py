@@ -46,6 +46,7 @@ class Tokenizer:
         self._pieces: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
         self._cached_chars = 0
         self._lock = threading.Lock()
+        self._token_bytes: dict[int, bytes] = {}
 
     @classmethod
     def load(cls, source: str, chat_template: str | None = None) -> Self:
@@ -77,7 +78,7 @@ class Tokenizer:
         while chars < len(text):
             # The margin is for the word that the cut may have split into more tokens.
             if (count := len(self._encode_each([text[:chars]])[0])) > limit + 64:
-                raise too_long(field, f"more than {count - 64}", limit)
+                raise too_long(field, f"more than {count - 64}", limit, count - 64)
             chars *= 2
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -90,6 +91,14 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
+        if (known := self._token_bytes.get(id)) is None:
+            known = self._token_bytes[id] = self._find_bytes(id)
+        return known
+
+    def vocabulary_bytes(self) -> list[bytes]:
+        return list(map(self._find_bytes, range(self.size)))
+
+    def _find_bytes(self, id: int) -> bytes:
         alone = self.decode([id])
         if "\ufffd" not in alone:
             # Some decoders drop the space that begins a text, so take the second of two.

@@ -15,6 +15,9 @@ GEMMA_SPECIAL = [
     *("<eos>", "<bos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", '<|"|>', "<|tool>", "<tool|>"),
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
 ]
+LLAMA_SPECIAL = [
+    *("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>", "<|python_tag|>")
+]
 # Each published template, with the tokenizer and the call syntax that go with it.
 PUBLISHED = {
     "qwen3": ("qwen", "hermes"),
@@ -23,6 +26,12 @@ PUBLISHED = {
     "qwen3.6": ("qwen", "qwen3_coder"),
     "gemma-4-31B-it": ("gemma", "gemma4"),
 }
+FURTHER_PUBLISHED = {
+    "community--Qwen3.8-27B-MLX/chat_template.jinja": ("qwen", "qwen3_coder"),
+    "google--gemma-4-E2B-it/chat_template.jinja": ("gemma", "gemma4"),
+    "community--Llama-3.1-8B-Instruct-bnb8/tokenizer_config.json": ("llama", "llama3_json"),
+}
+EVERY_PUBLISHED = PUBLISHED | FURTHER_PUBLISHED
 PLAIN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -38,12 +47,13 @@ _CORPUS = "the weather in the city is warm and the user asks a question\n\nthe a
 
 
 def published_template(name):
-    return shared_file(f"models/templates/{name}.jinja").read_text()
+    text = shared_file(f"models/published/{name}" if "/" in name else f"models/templates/{name}.jinja").read_text()
+    return json.loads(text)["chat_template"] if name.endswith(".json") else text
 
 
 @functools.cache
 def pretrained(family):
-    """`gemma` has byte fallback. The others are byte-level: `qwen`, `plain` without its markers, and `both`."""
+    """`gemma` has byte fallback. The rest are byte-level: `qwen`, `plain` without its markers, `both`, `llama`."""
     if family == "gemma":
         vocab = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "\n", *map(chr, range(33, 127))]
         merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("i", "n"), ("\n", "\n"), ("▁", "a"), ("e", "r")]
@@ -63,6 +73,9 @@ def pretrained(family):
     backend.train_from_iterator(
         [_CORPUS], trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
     )
+    if family == "llama":
+        backend.add_special_tokens(LLAMA_SPECIAL)
+        return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=LLAMA_SPECIAL[0], eos_token="<|eot_id|>")
     backend.add_special_tokens(QWEN_SPECIAL)
     if family == "both":
         backend.add_special_tokens(GEMMA_SPECIAL)

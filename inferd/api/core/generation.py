@@ -74,7 +74,8 @@ class Generator:
                     await prefilled[index // job.copies].wait()
                 timelines[index] = Timeline(len(request.prompt), is_copy, exchange.arrival_s, time.perf_counter())
                 exchange.sequences.append(timelines[index])
-                exchange.held.take(size_bytes := len(request.prompt) * _ENGINE_TOKEN_BYTES + len(request.grammar or ""))
+                grammar_bytes = request.grammar.size_bytes if request.grammar else 0
+                exchange.held.take(size_bytes := len(request.prompt) * _ENGINE_TOKEN_BYTES + grammar_bytes)
                 async with aclosing(self._choice(job, index, timelines[index])) as pieces:
                     async for piece in pieces:
                         prefilled[index // job.copies].set()

@@ -89,6 +89,8 @@ def make_job(
     if model.tokenizer and _chosen(options, model, "skip_special_tokens"):
         # A parser must see its markers.
         hidden = model.tokenizer.special_ids.difference(model.markup.marker_ids.values() if new_parser else ())
+        if (grammar := common.get("grammar")) and grammar.binding:
+            hidden &= model.eos_ids  # The grammar has counted every other token as text.
     include_stop, hides_reasoning = bool(options.include_stop_str_in_output), options.include_reasoning is False
     return Job(requests, copies, stop_strings, include_stop, hidden, new_parser, hides_reasoning, prompt_only)
 

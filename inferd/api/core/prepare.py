@@ -111,8 +111,10 @@ def _constraints(request: ChatRequest, model: TextModel) -> Constraints:
     forced, knows_calls = choice.mode == "required", model.markup.knows_calls
     if forced and not names:
         raise InputError("tool_choice", "a call is required, but there are no tools")
+    budget = request.options.thinking_token_budget
+    budget = None if budget == -1 else budget
     if not forced and (choice.mode == "none" or not names or not knows_calls):
-        return Constraints(answer, must_not_call=bool(request.tools) and knows_calls)
-    tools = {o.tool.name: tool_schema(o.tool, o.field, forced) for o in request.tools if o.tool.name in names}
-    parallel = request.options.parallel_tool_calls is not False and not choice.single
-    return Constraints(answer, tools, must_call=forced, parallel_calls=parallel and knows_calls)
+        return Constraints(answer, must_not_call=bool(request.tools) and knows_calls, thinking_budget=budget)
+    tools = {o.tool.name: tool_schema(o.tool, o.field) for o in request.tools if o.tool.name in names}
+    parallel = request.options.parallel_tool_calls is not False and not choice.single and knows_calls
+    return Constraints(answer, tools, must_call=forced, parallel_calls=parallel, thinking_budget=budget)

@@ -68,6 +68,7 @@ class Reader:
             piece.tokens.append(token)
             if output.finish == "stop" and token in self._request.stop_token_ids:
                 piece.stop_reason = token
+            piece.reasoning_tokens += bool(self._parser and self._parser.in_reasoning)
             if self._detokenizer and (piece.stop_reason is None or self._job.include_stop):
                 self._pass_on(self._parse(self._detokenizer.add(token), token), piece)
             if self._stops.matched:
@@ -86,13 +87,7 @@ class Reader:
         """The reply ends with the text that has no token."""
         if self._parser is None:
             return [Text(text)]
-        parts = self._parser.feed(text, last=token is None)
-        events: list[Event] = [Reasoning(parts.reasoning)] if parts.reasoning else []
-        events += [Text(parts.content)] if parts.content else []
-        for call in parts.calls:
-            events += [CallBegun(call.name), Arguments(call.arguments), CallEnded()]
-        self._call_is_open = self._parser.within_call
-        return events
+        return self._parser.feed(text, token, last=token is None)
 
     def _pass_on(self, events: list[Event], piece: Piece) -> None:
         """Stop strings end the answer. They are not looked for in reasoning or in calls."""

@@ -13,7 +13,7 @@ from inferd.engine.scheduling.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
-from inferd.text.grammar import GrammarError
+from inferd.text.grammars.matcher import GrammarError
 
 
 class Scheduler:

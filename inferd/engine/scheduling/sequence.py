@@ -10,7 +10,7 @@ from inferd.engine.commands import Join
 from inferd.engine.messages import HitEnd, Logprobs, Request, packed
 from inferd.engine.scheduling.snapshots import SnapshotPlan
 from inferd.models.cache_groups import BLOCK_TOKENS
-from inferd.text.grammar import GrammarError, Matcher
+from inferd.text.grammars.matcher import GrammarError, Matcher
 from kvd.client import KEY_BYTES, chain_keys
 
 

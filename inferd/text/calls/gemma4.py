@@ -1,96 +1,116 @@
 """Gemma 4's calls: `<|tool_call>call:f{a:<|"|>text<|"|>,b:[1,true]}<tool_call|>`.
 
-Keys stand bare and strings have no escapes. What this syntax cannot restrict, such as a string with a pattern, is
-written as JSON.
+Keys stand bare and strings have no escapes. An object of a strict schema that this syntax cannot restrict, such as one
+with `patternProperties`, is written as JSON.
 """
 
 import json
 import re
-from typing import Any
 
-import msgspec
+from inferd.text.calls.cursor import BrokenCallError, Cursor, Reading, Sink
+from inferd.text.calls.syntax import CallSyntax, copy_json_string, escaping
+from inferd.text.grammars.dialects import Node, rewritten
+from inferd.text.grammars.lark import Lark, either, quote
+from inferd.text.grammars.schemas import Schema, Shape
+from inferd.text.grammars.values import Values
 
-from inferd.text.calls.syntax import CallSyntax, Tools
-from inferd.text.grammars.lark import Lark, either
-from inferd.text.grammars.schemas import Node, Schema, is_anything, is_constant, is_plain, members, string_lengths
-
-_QUOTE = '<|"|>'
-_BARE_KEY = r'[^\s:,{}\[\]"<][^:,{}\[\]"<]*'
-_STRING = rf'{re.escape(_QUOTE)}(?P<raw>.*?){re.escape(_QUOTE)}|(?P<json>"(?:[^"\\]|\\.)*+")'
-_HEAD = re.compile(r"\s*call:([^\s{]+)")
-_KEY = re.compile(rf"\s*(?>{_STRING}|(?P<bare>{_BARE_KEY}))\s*:", re.DOTALL)
-_VALUE = re.compile(rf"\s*(?:{_STRING}|(?P<open>[{{\[])|(?P<word>[\w.+-]+))", re.DOTALL)
-_PUNCTUATION = re.compile(r"\s*([,}\]]?)")
-_EVERY_TYPE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+_QUOTE, _CLOSE = '<|"|>', "<tool_call|>"
+_SPACE = " \t\r\n"
+# A colon belongs to a key if what follows it cannot begin a value.
+_AFTER_INNER_COLON = r"[\/_a-eg-mo-su-zA-MO-Z]"
+_KEY_REST = r"[^\n:{}<]*"
+_BARE_KEY = rf'[^ \t\r\n:,{{}}\]"<]{_KEY_REST}(:{_AFTER_INNER_COLON}{_KEY_REST})*'
 
 
-class _Reader:
-    def __init__(self, text: str) -> None:
-        self.text = text
-        self.position = 0
-
-    def take(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        if not (match := pattern.match(self.text, self.position)):
-            raise ValueError(f"unexpected text at {self.position}")
-        self.position = match.end()
-        return match
-
-    def value(self) -> Any:
-        match = self.take(_VALUE)
-        if not match["open"]:
-            return _scalar(match)
-        close = "}" if match["open"] == "{" else "]"
-        items: list[Any] = []
-        mark = self.take(_PUNCTUATION)[1]
-        while mark != close:
-            if mark != ("," if items else ""):
-                raise ValueError(f"unexpected text at {self.position}")
-            items.append((_scalar(self.take(_KEY)), self.value()) if close == "}" else self.value())
-            mark = self.take(_PUNCTUATION)[1]
-        return dict(items) if close == "}" else items
+def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
+    odd_keys = _odd_keys(schema)
+    sink((yield from cursor.expect("{")))
+    closers, is_first = ["}"], True
+    while closers:
+        if (yield from cursor.take(closers[-1], after=_SPACE)):
+            sink(closers.pop())
+            is_first = False
+            continue
+        if not is_first:
+            yield from cursor.expect(",")
+            sink(", ")
+        if closers[-1] == "}":
+            yield from _read_key(cursor, odd_keys, sink)
+        opener = yield from cursor.take("{[", after=_SPACE)
+        is_first = opener is not None
+        if opener:
+            sink(opener)
+            closers.append("}" if opener == "{" else "]")
+        elif not (yield from _read_string(cursor, sink)):
+            yield from _read_word(cursor, sink)
+    yield from cursor.expect(cursor.marker(_CLOSE))
 
 
-def _scalar(match: re.Match[str]) -> Any:
-    text = match[match.lastgroup or 0]
-    return msgspec.json.decode(text) if match.lastgroup in ("json", "word") else text
+def _odd_keys(schema: Schema) -> set[str]:
+    """The schema's keys whose end only the schema tells, each with its colon."""
+    found = set()
+
+    def note(node: Node) -> Node:
+        names = Shape("object", (node,)).members().listed
+        found.update(f"{name}:" for name in names if not re.fullmatch(_BARE_KEY, name))
+        return node
+
+    rewritten(schema.root, note)
+    return found
 
 
-def _parse(text: str, tools: Tools) -> tuple[str, dict[str, Any]]:
-    reader = _Reader(text.rstrip())
-    name, arguments = reader.take(_HEAD)[1], reader.value()
-    if not isinstance(arguments, dict) or reader.position < len(reader.text):
-        raise ValueError("a call has one object of arguments")
-    return name, arguments
+def _read_key(cursor: Cursor, odd_keys: set[str], sink: Sink) -> Reading[None]:
+    if key := (yield from cursor.take(odd_keys)):
+        sink(json.dumps(key[:-1], ensure_ascii=False))
+    elif (yield from _read_string(cursor, sink)):
+        yield from cursor.expect(":")
+    else:
+        key = yield from cursor.text_until(":")
+        while re.fullmatch(_AFTER_INNER_COLON, (yield from cursor.peek())):
+            key += ":" + (yield from cursor.text_until(":"))
+        sink(json.dumps(key, ensure_ascii=False))
+    sink(": ")
 
 
-def _grammar(lark: Lark, name: str, schema: Schema) -> str:
-    def value(node: object) -> str:
-        variants = schema.variants(node)
-        if any(map(is_anything, variants)):
-            variants = schema.variants(_EVERY_TYPE)
-        if not variants:
-            return ""
-        return lark.rule((name, json.dumps(variants)), lambda: either(map(written, variants)))
-
-    def written(variant: Node) -> str:
-        if lengths := string_lengths(variant):
-            return f"{lark.literal(_QUOTE)} {lark.text_through(_QUOTE, lengths)}"
-        if is_constant(variant) and isinstance(variant["const"], str):
-            return lark.literal(_QUOTE + variant["const"] + _QUOTE)
-        if known := members(variant):
-            return '"{" ' + lark.members(known, _key, f"/{_BARE_KEY}:/", value, ",") + ' "}"'
-        if is_plain(variant, "array", "items", "minItems", "maxItems"):
-            fewest, most = int(variant.get("minItems", 0)), variant.get("maxItems")
-            if most != 0 and not isinstance(variant.get("items"), list) and (item := value(variant.get("items", True))):
-                items = f'{item} ("," {item}){{{max(0, fewest - 1)},{"" if most is None else int(most) - 1}}}'
-                return f'"[" ({items if most != 1 else item}){"" if fewest else "?"} "]"'
-        return lark.json(schema, variant)
-
-    return f"{lark.literal(f'call:{name}')} {written(schema.root)}"
+def _read_string(cursor: Cursor, sink: Sink) -> Reading[bool]:
+    yield from cursor.skip(_SPACE)
+    opening = yield from cursor.take((cursor.marker(_QUOTE), '"'))
+    if opening == '"':
+        yield from copy_json_string(cursor, sink)
+    elif opening:
+        sink('"')
+        yield from cursor.until((opening,), escaping(sink))
+        sink('"')
+    return opening is not None
 
 
-def _key(name: str) -> str:
-    return f"{name if re.fullmatch(_BARE_KEY, name) else json.dumps(name, ensure_ascii=False)}:"
+def _read_word(cursor: Cursor, sink: Sink) -> Reading[None]:
+    word = ""
+    while re.fullmatch(r"[\w.+-]", (yield from cursor.peek())):
+        word += yield from cursor.character()
+    if not word:
+        raise BrokenCallError
+    sink("null" if word == "None" else word)
 
 
-SYNTAX = CallSyntax("<|tool_call>", "<tool_call|>", "", _parse, _grammar, inner_markers=(_QUOTE,))
+class _Values(Values):
+    comma = '","'
+    # Earlier templates print null as Python does.
+    words = Values.words | {None: ("null", "None")}
+
+    def string(self, shape: Shape) -> str:
+        return f"{self.lark.marker(_QUOTE)} {self.lark.through(self.bare_text(shape), _QUOTE, closed=True)}"
+
+    def key(self, name: str) -> str:
+        return quote(f"{name}:")
+
+    def other_key(self, listed: list[str]) -> str:
+        bare = self.but(f"/{_BARE_KEY}:/", [f"{name}:" for name in listed])
+        return bare if listed else either([bare, f'{self.string(Shape("string"))} ":"'])
+
+
+def _grammar(lark: Lark, schema: Schema) -> str:
+    return f"{_Values(lark, schema).arguments()} {lark.marker(_CLOSE)}"
+
+
+SYNTAX = CallSyntax("<|tool_call>", lambda name: (f"call:{name}",), ("call:",), _read, _grammar, "", (_CLOSE, _QUOTE))

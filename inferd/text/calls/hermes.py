@@ -3,28 +3,32 @@ r"""Qwen3's calls: `<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_ca
 import json
 from typing import Any
 
-from inferd.text.calls.syntax import CallSyntax, Tools, parse_object
+from inferd.text.calls.cursor import Cursor, Reading, Sink
+from inferd.text.calls.syntax import CallSyntax, copy_json_object
 from inferd.text.grammars.lark import Lark
 from inferd.text.grammars.schemas import Schema
+from inferd.text.grammars.values import Values
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 def write_call(name: str, arguments: Any) -> str:
-    return f"{SYNTAX.open}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{SYNTAX.close}"
+    return f"{_OPEN}\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n{_CLOSE}"
 
 
-def _parse(text: str, tools: Tools) -> tuple[str, dict[str, Any]]:
-    call = parse_object(text)
-    name, arguments = call.get("name"), call.get("arguments", {})
-    if isinstance(arguments, str):
-        arguments = parse_object(arguments)
-    if not name or not isinstance(name, str) or not isinstance(arguments, dict):
-        raise ValueError("a call needs a name and an object of arguments")
-    return name, arguments
+def _heads(name: str) -> tuple[str, ...]:
+    head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+    return f"\n{head}", head
 
 
-def _grammar(lark: Lark, name: str, schema: Schema) -> str:
-    head, tail = lark.literal(f'\n{{"name": {json.dumps(name)}, "arguments": '), lark.literal("}\n")
-    return f"{head} {lark.json(schema, schema.root)} {tail}"
+def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
+    yield from copy_json_object(cursor, sink)
+    yield from cursor.expect("}")
+    yield from cursor.expect(cursor.marker(_CLOSE))
 
 
-SYNTAX = CallSyntax("<tool_call>", "</tool_call>", "\n", _parse, _grammar)
+def _grammar(lark: Lark, schema: Schema) -> str:
+    return rf"{Values(lark, schema).arguments()} /\}}\n?/ {lark.marker(_CLOSE)}"
+
+
+SYNTAX = CallSyntax(_OPEN, _heads, ("\n{",), _read, _grammar, "\n", (_CLOSE,))

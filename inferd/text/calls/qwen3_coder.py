@@ -1,93 +1,201 @@
 r"""Qwen3.5's calls: `<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>`.
 
-Strings stand bare, so only the schema tells the number 1 from the string "1". What this syntax cannot restrict, such as
-a string with a pattern, is written as JSON.
+Strings stand bare, so only the schema tells the number 1 from the string "1". They have no escapes either: a value ends
+at the first line `</parameter>` that is followed by another parameter or by the call's end. Arguments of a strict
+schema that this syntax cannot restrict, such as a choice between objects, are written as one JSON object.
 """
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from inferd.text.calls.syntax import CallSyntax, Tools, parse_object
-from inferd.text.grammars.lark import Lark, either
-from inferd.text.grammars.schemas import Node, Schema, is_anything, is_constant, members, string_lengths
+from inferd.text.calls.cursor import Cursor, Reading, Sink
+from inferd.text.calls.syntax import CallSyntax, copy_json_object, escaping
+from inferd.text.grammars.lark import ANY_TEXT, Lark, either, quote, without
+from inferd.text.grammars.schemas import Members, Parts, Schema, Shape, kind_of
+from inferd.text.grammars.values import Values, has_all, has_required, noting
 
-_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_KEY = re.compile(r"<parameter=([^>\n]+)>\n?")
-_VALUE_END = re.compile(r"\n?</parameter>\s*(?=<parameter=|\Z)")
-_END = "\n</parameter>\n"
+_CLOSE = "</tool_call>"
+_KEY, _KEY_END, _VALUE_END = "<parameter=", ">\n", "\n</parameter>\n"
+_FUNCTION_ENDS = ("</function>\n", "</function>")
 # Qwen3.5's template prints these as Python does, and Qwen3.6's as JSON.
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_NUMBER_SO_FAR = re.compile(r"[-+.eE0-9]{0,400}")
 
 
-def _parse(text: str, tools: Tools) -> tuple[str, dict[str, Any]]:
-    if not (function := _FUNCTION.fullmatch(text.strip())):
-        raise ValueError("no function")
-    name, body = function[1], function[2].strip()
-    if body.startswith("{"):
-        return name, parse_object(body)
-    schema = tools.get(name) or Schema({})
-    known = members(schema.root)
-    nodes, others = (known.required | known.optional, known.others) if known else ({}, True)
-    arguments, position = {}, 0
-    while position < len(body):
-        if not (key := _KEY.match(body, position)) or not (end := _VALUE_END.search(body, key.end())):
-            raise ValueError("a broken parameter")
-        arguments[key[1]] = _typed(body[key.end() : end.start()], schema.variants(nodes.get(key[1], others)))
-        position = end.end()
-    return name, arguments
+def _members(schema: Schema, for_types: bool = False) -> Members:
+    """A choice between objects becomes one object that allows them all. An object that does not list a name may let
+    it be anything, which would hide its type, so `for_types` asks only those that list it."""
+    objects = schema.objects()
+    each = [shape.members() for shape in objects]
+    if len(objects) == 1:
+        return each[0]
+    required = [name for name in each[0].required if all(name in members.required for members in each)]
+
+    def any_of(name: str | None) -> Parts:
+        listing = [shape for shape, members in zip(objects, each, strict=True) if name in members.listed]
+        asked = listing if for_types and listing else objects
+        return ({"anyOf": [{"allOf": list(shape.member(name))} for shape in asked]},)
+
+    names = dict.fromkeys([*required, *(name for members in each for name in members.listed)])
+    return Members({name: any_of(name) for name in names}, required, any_of(None))
 
 
-def _typed(text: str, variants: list[Node]) -> Any:
-    if any(variant.get("const") == text for variant in variants):
-        return text
-    try:
-        value = _PYTHON_WORDS[text.strip()] if text.strip() in _PYTHON_WORDS else msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        return text
-    if isinstance(value, str):
-        bare = not variants or any(is_anything(variant) or string_lengths(variant) for variant in variants)
-        return text if bare else value
-    types = {variant.get("type") or _TYPE_NAMES.get(type(variant.get("const", ""))) for variant in variants}
-    fits = _TYPE_NAMES[type(value)] in types or (type(value) is int and "number" in types)
-    return value if fits or "string" not in types else text
+def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
+    ends = [end + cursor.marker(_CLOSE) for end in _FUNCTION_ENDS]
+    if (yield from cursor.peek()) == "{":
+        yield from copy_json_object(cursor, sink)
+        yield from cursor.expect(*ends)
+        return
+    members, comma = _members(schema, for_types=True), ""
+    sink("{")
+    tag: str | None = yield from cursor.expect(_KEY, *ends)
+    while tag and tag.endswith(_KEY):
+        key = yield from cursor.text_until(_KEY_END)
+        sink(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+        value = _Value(schema.shapes(members.listed.get(key, members.others)), sink)
+        tag = yield from cursor.until([_VALUE_END + tag for tag in (_KEY, *ends)], value.add)
+        value.end()
+        comma = ", "
+    sink("}")
 
 
-def _grammar(lark: Lark, name: str, schema: Schema) -> str:
-    def value(node: object) -> str:
-        variants = schema.variants(node)
-        if any(is_anything(variant) or string_lengths(variant) == (0, None) for variant in variants):
-            return lark.text_through(_END)
-        return either(_variant(lark, schema, variant) for variant in variants)
+class _Value:
+    """Passes a value on as JSON, and holds it back only while its type is in doubt."""
 
-    known = members(schema.root)
-    if known and all(_KEY.fullmatch(_key(key)) for key in known.required | known.optional):
-        body = lark.members(known, _key, r"/<parameter=[^>\n]+>\n/", value, "")
-    else:
-        body = lark.json(schema, schema.root) + r' "\n"'
-    head, tail = lark.literal(f"\n<function={name}>\n"), lark.literal("</function>\n")
-    return f"{head} {body} {tail}"
+    def __init__(self, shapes: list[Shape], sink: Sink) -> None:
+        self._shapes = shapes
+        self._kinds = {shape.kind for shape in shapes}
+        self._sink = sink
+        self._held = ""
+        self._pass_on: Sink | None = None
+        self._closing = ""
+
+    def add(self, text: str) -> None:
+        if self._pass_on is None:
+            self._held = text = self._held + text
+            self._decide()
+        if self._pass_on is not None:
+            self._pass_on(text)
+
+    def end(self) -> None:
+        self._sink(self._closing if self._pass_on else json.dumps(self._typed(), ensure_ascii=False))
+
+    def _decide(self) -> None:
+        text = self._held
+        if {"[": "array", "{": "object"}.get(text[0]) in self._kinds:
+            if "string" not in self._kinds:
+                self._pass_on = self._sink
+        elif self._kinds <= {"string"} or not (
+            _NUMBER_SO_FAR.fullmatch(text) or any(word.startswith(text) for word in _WORDS)
+        ):
+            self._sink('"')
+            self._pass_on, self._closing = escaping(self._sink), '"'
+
+    def _typed(self) -> Any:
+        text = self._held
+        if any(text in (shape.constants or ()) for shape in self._shapes):
+            return text
+        try:
+            value = _WORDS[text] if text in _WORDS else msgspec.json.decode(text)
+        except (ValueError, RecursionError):
+            return text
+        kinds = {kind_of(value), "number"} if kind_of(value) == "integer" else {kind_of(value)}
+        fits = any(shape.kind in kinds and value in (shape.constants or [value]) for shape in self._shapes)
+        return value if fits or "string" not in self._kinds else text
 
 
-def _key(name: str) -> str:
-    return f"<parameter={name}>\n"
+class _Parameters:
+    """The grammar of a call's parameters. A rule's bits tell which are written, and so which tags may follow."""
+
+    def __init__(self, values: Values) -> None:
+        self._values, self._lark, self._schema = values, values.lark, values.schema
+        everything = _members(self._schema)
+        self._members, self._names = values.possible(everything), list(everything.listed)
+        self._takes_others = bool(self._schema.shapes(everything.others))
+        self._complete, self._full = has_required(self._members), has_all(self._members, self._takes_others)
+
+    def expression(self) -> str:
+        has_any = self._members.listed or self._takes_others
+        none = "" if self._members.required else _function_end(self._lark)
+        return either([f"{quote(_KEY)} {self._parameter()}::0x0" if has_any else "", none])
+
+    def _parameter(self) -> str:
+        def choices(_: str) -> Iterator[str]:
+            for index, (name, parts) in enumerate(self._members.listed.items()):
+                yield from (f"{quote(name + _KEY_END)} {value}::{noting(index)}" for value in self._value(parts))
+            if self._takes_others:
+                key = self._values.but(r"/[^\n]*>\n/", [name + _KEY_END for name in self._names])
+                yield from (f"{key} {value}::_" for value in self._value(self._members.others))
+
+        return self._lark.rule_with_bits((self._schema, "parameter"), choices)
+
+    def _value(self, parts: Parts) -> list[str]:
+        """Alternatives for a value and all that follows it. Each ends with a rule that takes the bits."""
+        shapes = self._schema.shapes(parts)
+        strings = [shape for shape in shapes if shape.kind == "string"]
+        words = [
+            quote(word)
+            for word, value in _WORDS.items()
+            if any(shape.kind == kind_of(value) and value in (shape.constants or [value]) for shape in shapes)
+        ]
+        texts = [self._values.bare_text(shape) for shape in strings]
+        as_json = [shape for shape in shapes if shape.kind not in ("string", "boolean", "null")]
+        # A string's lexeme would hide those of JSON that begins alike.
+        hides = as_json and any(
+            shape.constants is None or any(re.match(r"[-0-9\[{]|\Z", each) for each in shape.constants)
+            for shape in strings
+        )
+        if ANY_TEXT in texts or (hides and not self._schema.strict):
+            return [self._ending(ANY_TEXT)]
+        choices = [self._ending(either([*texts, *words]))] if texts or words else []
+        return [*choices, f"{self._values.of_shapes(as_json)} {self._ending('')}"] if as_json else choices
+
+    def _ending(self, text: str) -> str:
+        """A rule for the text, the value's end, and all after it. The text may hold a tag that cannot follow yet only
+        up to the character where it parts from one that can, so that a model that tries it is led to the other."""
+        lark, function_ends = self._lark, either(map(quote, _FUNCTION_ENDS))
+        # A restricted text must not run past the place where the reader ends it.
+        limits = [] if text == ANY_TEXT else [_KEY, *(end + _CLOSE for end in _FUNCTION_ENDS)]
+        body = text and without(text, [_VALUE_END + tag for tag in limits])
+
+        def ended(tags: str, barred: tuple[str, ...]) -> str:
+            return without(f"({body} {quote(_VALUE_END)} {tags})", [_VALUE_END + tag for tag in barred])
+
+        def more(*barred: str) -> str:
+            return f"{lark.shortest(ended(quote(_KEY), barred))} {self._parameter()}::_"
+
+        def last(*barred: str) -> str:
+            return lark.through(ended(function_ends, barred), _CLOSE)
+
+        def choices(_: str) -> Iterator[str]:
+            if self._members.required:
+                yield f"{more('</')} %if not({self._complete})"
+            if self._full:
+                yield f"{last('<p')} %if {self._full}"
+            undecided = f"and({self._complete}, not({self._full}))" if self._full else self._complete
+            yield from (f"{each} %if {undecided}" for each in (more(), last()))
+
+        return lark.rule_with_bits((self._schema, "ending", text), choices)
 
 
-def _variant(lark: Lark, schema: Schema, variant: Node) -> str:
-    if lengths := string_lengths(variant):
-        return lark.text_through(_END, lengths)
-    if is_constant(variant):
-        constants = [variant["const"]]
-    elif variant.get("type") in ("boolean", "null"):
-        constants = [True, False] if variant["type"] == "boolean" else [None]
-    else:
-        return f"{lark.json(schema, variant)} {lark.literal(_END)}"
-    texts = [c if isinstance(c, str) else json.dumps(c, ensure_ascii=False) for c in constants]
-    texts += [word for word, meaning in _PYTHON_WORDS.items() if any(c is meaning for c in constants)]
-    return either(lark.literal(text + _END) for text in texts)
+def _function_end(lark: Lark) -> str:
+    return f"{lark.lexeme(either(map(quote, _FUNCTION_ENDS)))} {lark.marker(_CLOSE)}"
 
 
-SYNTAX = CallSyntax("<tool_call>", "</tool_call>", "\n", _parse, _grammar)
+def _grammar(lark: Lark, schema: Schema) -> str:
+    values, objects = Values(lark, schema), schema.objects()
+    if schema.strict and (len(objects) > 1 or objects[0].constants or values.is_beyond_members(objects[0])):
+        return rf'{values.arguments()} "\n" {_function_end(lark)}'
+    return _Parameters(values).expression()
+
+
+def _heads(name: str) -> tuple[str, ...]:
+    return f"\n<function={name}>\n", f"<function={name}>\n"
+
+
+# The model also knows Qwen3's JSON, and is led away from it.
+SYNTAX = CallSyntax("<tool_call>", _heads, ("\n<function", "\n{"), _read, _grammar, "\n", (_CLOSE,))

@@ -1,1 +1,1 @@
-"""Writing and checking the grammars of replies. `inferd.text.grammar` follows them in the engine."""
+"""Grammars of replies: the text process writes and tries them, and `matcher` follows them in the engine."""

@@ -1,96 +1,77 @@
-"""Writes grammars in llguidance's dialect of Lark."""
+"""Writes grammars in llguidance's dialect of Lark.
+
+Its lexer takes the longest lexeme and never goes back. So where two lexemes may begin at one place, the shorter one is
+lost as soon as the text runs on into the longer. A marker that is a token of its own ends every lexeme.
+"""
 
 import json
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from inferd.text.grammars.schemas import Members, Schema
+from inferd.text.effort import current_effort
+from inferd.text.grammars.grammar import Grammar, marker_name
 
-MAX_SCHEMA_CHARS = 4 << 20
-_ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
+MAX_GRAMMAR_CHARS = 2 << 20
 
 
 class Lark:
-    """Methods return expressions, and add the rules that those need.
+    """Methods return expressions, and add the rules that those need. They raise `OverflowError` when it gets too much.
 
-    A marker such as `<tool_call>` is a token of its own in most vocabularies, and llguidance matches those only by id.
+    A `text` is an expression of literals and regular expressions alone, which can be matched as one lexeme.
     """
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self._marker_ids = marker_ids
-        self._marker = re.compile("(" + ("|".join(map(re.escape, marker_ids)) or "(?!)") + ")")
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
-        self._schema_chars = 0
+        self._chars = 0
+        self._effort = current_effort()
 
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+    def grammar(self, start: str) -> Grammar:
+        return Grammar("\n".join([f"start: {start}", *self._lines]), tuple(self._marker_ids.values()))
 
     def rule(self, key: Hashable, body: Callable[[], str], options: str = "") -> str:
         """One rule for each key. It has its name before `body` is called, so it may be recursive."""
         if key not in self._names:
             name = self._names[key] = f"r{len(self._names)}"
-            self._lines.append(f"{name}{options}: {body()}")
+            self._add(f"{name}{options}: {body()}")
         return self._names[key]
 
-    def json(self, schema: Schema, node: object) -> str:
-        """The JSON text of a part of a schema. Raises `OverflowError`, as each part may repeat the whole schema."""
-        body = schema.json_rule(node)
-        self._schema_chars += len(body)
-        if self._schema_chars > MAX_SCHEMA_CHARS:
+    def rule_with_bits(self, key: Hashable, choices: Callable[[str], Iterable[str]]) -> str:
+        """A rule with a parameter of 64 bits. `choices` is given the rule's name."""
+        return self.rule(key, lambda: "\n  | ".join(choices(self._names[key])), "::_")
+
+    def named(self, expression: str) -> str:
+        return self.rule(("named", expression), lambda: expression)
+
+    def lexeme(self, text: str) -> str:
+        if text not in self._names:
+            self._names[text] = f"T{len(self._names)}"
+            self._add(f"{self._names[text]}: {text}")
+        return self._names[text]
+
+    def shortest(self, text: str) -> str:
+        """A lexeme that ends at its first match, and then wins over all others."""
+        return self.rule(("shortest", text), lambda: self.lexeme(text), "[lazy]")
+
+    def marker(self, marker: str) -> str:
+        return marker_name(list(self._marker_ids).index(marker)) if marker in self._marker_ids else quote(marker)
+
+    def through(self, text: str, marker: str, closed: bool = False) -> str:
+        """The text and then the marker. `closed` is for a restricted text, which must not run on past a marker that
+        comes too early."""
+        if closed and text != ANY_TEXT:
+            text = without(text, [marker])
+        if marker in self._marker_ids:
+            return f"{self.lexeme(text)} {self.marker(marker)}"
+        return self.shortest(f"({text}) {quote(marker)}")
+
+    def _add(self, line: str) -> None:
+        self._effort.check()
+        self._chars += len(line)
+        if self._chars > MAX_GRAMMAR_CHARS:
             raise OverflowError
-        return self.rule(body, lambda: body)
-
-    def literal(self, text: str) -> str:
-        parts = [part for part in self._marker.split(text) if part]
-        return " ".join(f"<[{self._marker_ids[p]}]>" if p in self._marker_ids else _quote(p) for p in parts) or '""'
-
-    def text_without(self, *markers: str) -> str:
-        if all(marker in self._marker_ids for marker in markers):
-            # A range of tokens needs no walk of the vocabulary, and lets the model write its other added tokens.
-            return f"<[^{','.join(str(self._marker_ids[marker]) for marker in markers)}]>*"
-        return self._terminal(f"{_ANY_TEXT} & ~({_ANY_TEXT} {either(map(_quote, markers))} {_ANY_TEXT})") + "?"
-
-    def text_through(
-        self, marker: str, lengths: tuple[int, int | None] = (0, None), without: Sequence[str] = ()
-    ) -> str:
-        """Any text of such a length, then the marker."""
-        shortest, longest = lengths
-        text = _ANY_TEXT if lengths == (0, None) else f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
-        if marker not in self._marker_ids:
-            body = f"({text} & ~({_ANY_TEXT} {either(map(_quote, without))} {_ANY_TEXT}))" if without else text
-            return self.rule((marker, body), lambda: f"{self._terminal(body)} {_quote(marker)}", "[lazy]")
-        if text == _ANY_TEXT:
-            text = self.text_without(marker, *(other for other in without if other in self._marker_ids))
-        return f"{text} {self.literal(marker)}"
-
-    def members(
-        self, members: Members, key: Callable[[str], str], any_key: str, value: Callable[[object], str], separator: str
-    ) -> str:
-        """An object's members in any order, each at most once. A rule's parameter has a bit for each one written."""
-        listed = members.required | members.optional
-        choices = [
-            (f"{self.literal(key(name))} {written}", f"set_bit({bit}) %if bit_clear({bit})")
-            for bit, (name, node) in enumerate(listed.items())
-            if (written := value(node))
-        ]
-        if written := value(members.others):
-            taken = f" & ~{either(_quote(key(name)) for name in listed)}" if listed else ""
-            choices.append((f"{self._terminal(any_key + taken)} {written}", "_"))
-        if not choices:
-            return '""'
-        end = f'"" %if is_ones([0:{len(members.required)}])' if members.required else '""'
-        first, rest = f"first{len(self._lines)}", f"rest{len(self._lines)}"
-        for name, lead in ((first, ""), (rest, self.literal(separator))):
-            steps = [f"{lead} {member} {rest}::{parameter}" for member, parameter in choices]
-            self._lines.append(f"{name}::_: " + "\n  | ".join([end, *steps]))
-        return f"{first}::0x0"
-
-    def _terminal(self, body: str) -> str:
-        if body not in self._names:
-            self._names[body] = f"T{len(self._names)}"
-            self._lines.append(f"{self._names[body]}: {body}")
-        return self._names[body]
+        self._lines.append(line)
 
 
 def either(expressions: Iterable[str]) -> str:
@@ -99,5 +80,13 @@ def either(expressions: Iterable[str]) -> str:
     return choices and f"({choices})"
 
 
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def quote(literal: str) -> str:
+    return json.dumps(literal, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def without(text: str, literals: Sequence[str]) -> str:
+    return f"({text} & ~({ANY_TEXT} {either(map(quote, literals))} {ANY_TEXT}))" if literals else text
+
+
+def not_beginning(literals: Sequence[str]) -> str:
+    return f"({ANY_TEXT} & ~({either(map(quote, literals))} {ANY_TEXT}))" if literals else ANY_TEXT

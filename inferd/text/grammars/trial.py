@@ -1,73 +1,82 @@
-"""Tries grammars in a child process before the engine sees them.
+"""Tries grammars in child processes before the engine sees them.
 
 A small schema can make llguidance overflow its stack or compile for minutes. Neither can be caught within a process.
+Each trial has a child to itself, so a slow one keeps nobody else waiting.
 """
 
 import hashlib
 import json
-import re
-import resource
-import signal
+import select
 import subprocess
 import sys
-import threading
+from collections import deque
 from contextlib import suppress
+from pathlib import Path
+
+from inferd.text.effort import TRIALS_CPU_S, Effort, current_effort
 
 CPU_LIMIT_S = 1.0
 TOO_COMPLEX = f"too complex: it is nested too deeply, or takes over {CPU_LIMIT_S:.0f} s to compile"
-_STACK_BYTES = 2 << 20  # A quarter of the usual, so that what passes here has room to spare in the engine.
+OVER_BUDGET = f"too complex: a request's schemas may take {TRIALS_CPU_S:.0f} s to compile in all"
 _REMEMBERED_VERDICTS = 8192
+_IDLE_CHILDREN = 2
+_POLL_MS = 20
+_LEAST_COST_S = 1e-3  # Asking takes time too.
+
+_verdicts: dict[bytes, str] = {}
+_idle: deque["subprocess.Popen[bytes]"] = deque()
 
 
-class _Judge:
-    """The child starts at first use, and ends when its stdin closes."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[bytes] | None = None
-        self._verdicts: dict[bytes, str] = {}
-        self._lock = threading.Lock()
-
-    def problem(self, lark: str) -> str:
-        """Why the grammar cannot be used, or nothing."""
-        line = json.dumps(lark).encode() + b"\n"
-        key = hashlib.sha256(line).digest()
-        if (verdict := self._verdicts.get(key)) is None:
-            with self._lock:
-                if len(self._verdicts) >= _REMEMBERED_VERDICTS:
-                    self._verdicts.clear()
-                verdict = self._verdicts[key] = self._ask(line)
+def grammar_problem(lark: str, walk: bool = False) -> str:
+    """Why the grammar cannot be used, or nothing. `walk` also follows it through random text, where the cost of a
+    pattern shows. Raises `Abandoned`."""
+    key = hashlib.sha256(f"{walk}{lark}".encode()).digest()
+    if (verdict := _verdicts.get(key)) is not None:
         return verdict
+    effort = current_effort()
+    effort.check()
+    if (limit_s := min(CPU_LIMIT_S, effort.trials_cpu_s)) < _LEAST_COST_S:
+        return OVER_BUDGET
+    verdict, cost_s = _ask(json.dumps([lark, walk, limit_s]).encode() + b"\n", effort) or (None, limit_s)
+    effort.trials_cpu_s -= max(cost_s, _LEAST_COST_S)
+    if verdict is None and limit_s < CPU_LIMIT_S:
+        return OVER_BUDGET
+    if len(_verdicts) >= _REMEMBERED_VERDICTS:
+        _verdicts.clear()
+    verdict = _verdicts[key] = TOO_COMPLEX if verdict is None else verdict
+    return verdict
 
-    def _ask(self, line: bytes) -> str:
-        if self._child is None or self._child.poll() is not None:
-            command, pipe = [sys.executable, "-P", __file__], subprocess.PIPE
-            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
-        assert self._child.stdin and self._child.stdout
+
+def _ask(question: bytes, effort: Effort) -> tuple[str, float] | None:
+    """The verdict and its cost in CPU seconds, or None if the grammar killed the child."""
+    child, answer = _take_child(), b""
+    assert child.stdin and child.stdout
+    try:
         with suppress(BrokenPipeError):
-            self._child.stdin.write(line)
-            self._child.stdin.flush()
-        if answer := self._child.stdout.readline():
-            return json.loads(answer)
-        self._child.communicate()
-        if self._child.returncode >= 0:
-            raise RuntimeError(f"the process that tries grammars exited with status {self._child.returncode}")
-        return TOO_COMPLEX
+            child.stdin.write(question)
+            child.stdin.flush()
+        waiting = select.poll()
+        waiting.register(child.stdout, select.POLLIN)
+        while not waiting.poll(_POLL_MS):
+            effort.check()
+        if answer := child.stdout.readline():
+            return tuple(json.loads(answer))
+        if child.wait() >= 0:
+            raise RuntimeError(f"the process that tries grammars exited with status {child.returncode}")
+        return None
+    finally:
+        if answer and len(_idle) < _IDLE_CHILDREN:
+            _idle.append(child)
+        else:
+            child.kill()
+            child.communicate()
 
 
-def _answer() -> None:
-    from llguidance import LLMatcher
-
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # Its signal ends the process.
-        failed, messages = LLMatcher.validate_grammar_with_warnings(json.loads(line))
-        # The cause stands between its place in, and an excerpt of, a grammar that the user never saw.
-        cause = re.sub(r"\Aat \d+\(\d+\): |\n +\d+ \| .*", "", messages[0], flags=re.DOTALL) if failed else ""
-        print(json.dumps(" ".join(cause.split())[:300]), flush=True)
-
-
-grammar_problem = _Judge().problem
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_answer).start()
+def _take_child() -> "subprocess.Popen[bytes]":
+    """A child ends when its stdin closes."""
+    with suppress(IndexError):
+        while (child := _idle.pop()).poll() is not None:
+            child.communicate()
+        return child
+    command, pipe = [sys.executable, "-P", Path(__file__).with_name("trial_process.py")], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)

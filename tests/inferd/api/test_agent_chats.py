@@ -8,7 +8,7 @@ import msgspec
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
 from inferd.text.calls.hermes import write_call
-from inferd.text.grammars.lark import Lark
+from inferd.text.grammars.grammar import Grammar
 from tests.support.scripted import InProcessServer, text_model
 from tests.support.server import Kvd, wait_for
 from tests.support.vocabularies import PUBLISHED, published_template, write_hybrid_model
@@ -68,8 +68,9 @@ class Conversation:
             "chat_template_kwargs": {"enable_thinking": self.thinking},
         }
         prompt = self.server.post("/tokenize", {"messages": self.messages, **fields})["tokens"]
-        lark = Lark(self.server.model.markup.marker_ids)
-        self.server.engine.lines[self.salt] = lark.grammar(lark.literal(self._thought(prompt) + line))
+        # Each of the usual tokens is a lexeme, since a mask would also allow every other way to spell the line.
+        tokens = self.server.model.tokenizer.encode(self._thought(prompt) + line)
+        self.server.engine.lines[self.salt] = Grammar("start: " + " ".join(f"<[{token}]>" for token in tokens))
         answer = self.server.chat(self.messages, 500, **fields)
         assert answer.body["prompt_token_ids"] == prompt
         assert bool(answer.choice["message"].get("reasoning_content")) == self.thinking

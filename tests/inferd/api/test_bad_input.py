@@ -40,7 +40,7 @@ def called(arguments):
 LINKS = {str(n): {"properties": {"next": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(2000)} | {"2000": {}}
 PATTERNS = [{"type": "string", "pattern": str(n)} for n in range(250)]
 BAD = [
-    (CHAT, tool({"$ref": "#/$defs/0", "$defs": LINKS}), "tools[0].function.parameters", "too complex"),
+    (CHAT, tool({"$ref": "#/$defs/0", "$defs": LINKS}, strict=True), "tools[0].function.parameters", "too complex"),
     (CHAT, schema({"allOf": PATTERNS}), "response_format.json_schema.schema", "too complex"),
     (CHAT, b"", None, "truncated"),
     (CHAT, b"[]", None, "Expected `object`"),
@@ -86,7 +86,7 @@ BAD = [
     (CHAT, tool({}, name="f>\n"), "tools[0].function.name", "regex"),
     (CHAT, ASK | {"tools": [{"type": "web_search"}]}, "tools[0].type", "web_search"),
     (CHAT, tool({"type": "nope"}, strict=True), "tools[0].function.parameters", "nope"),
-    (CHAT, tool({"type": "string"}) | {"tool_choice": "required"}, "tools[0].function.parameters", "object"),
+    (CHAT, tool({"type": "string"}, strict=True), "tools[0].function.parameters", "object"),
     (CHAT, schema({"type": "nope"}), "response_format.json_schema.schema", "nope"),
     (CHAT, schema({"$ref": "#/missing"}), "response_format.json_schema.schema", "missing"),
     (CHAT, schema({"type": "array", "uniqueItems": True}), "response_format.json_schema.schema", "uniqueItems"),

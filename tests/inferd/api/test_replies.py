@@ -25,9 +25,17 @@ def both_ways(server, body):
 
     def summary(messages, choices):
         reasoning, content = ("".join(m.get(key) or "" for m in messages) for key in ("reasoning_content", "content"))
-        calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+        calls = []
+        for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+            name, before = (call["name"], "") if "name" in call else calls.pop()
+            calls.append((name, before + call["arguments"]))
         (finish,) = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
-        return reasoning, content, [(call["name"], json.loads(call["arguments"])) for call in calls], finish
+        return (
+            reasoning,
+            content,
+            [(name, text if finish == "length" else json.loads(text)) for name, text in calls],
+            finish,
+        )
 
     whole = server.post(CHAT, body)["choices"]
     streamed = [chunk["choices"][0] for chunk in server.stream(CHAT, body)]
@@ -58,8 +66,8 @@ def test_a_cut_off_call_is_never_reported_as_complete(scripted, syntax):
     server.say(CALLS[syntax], run_tokens=16)
     for max_tokens in range(1, len(server.engine.script) - 1):
         _, _, calls, finish = both_ways(server, {"messages": ASK, "tools": TOOLS, "max_tokens": max_tokens})
-        assert (calls, finish) == ([], "length")
-    server.say(CALLS[syntax] + CALLS[syntax][:30])
+        assert finish == "length" and all('{"city": "Köln"}'.startswith(text.rstrip("\ufffd")) for _, text in calls)
+    server.say(CALLS[syntax] + CALLS[syntax].partition("Köln")[0])
     assert both_ways(server, {"messages": ASK, "tools": TOOLS})[3] == "length"
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferd.engine.messages import Sampling
-from inferd.text.grammar import GrammarError
+from inferd.text.grammars.matcher import GrammarError
 from tests.support import tiny
 from tests.support.engine import DEVICES, running
 

@@ -1,15 +1,12 @@
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferd.text.chat import Chat, ChatTemplate
+from inferd.text.events import Arguments, CallEnded
 from inferd.text.grammars.schemas import Schema
 from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
-from inferd.text.tokenizer import Tokenizer
-from tests.support.vocabularies import PUBLISHED, pretrained, published_template
+from tests.support.replies import Speaker, summed
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 PROPERTIES = {
@@ -24,21 +21,21 @@ MARKUPS = {
     "hermes": Markup.choose("", {}, "hermes", "qwen3"),
     "qwen3_coder": Markup.choose("", {}, "qwen3_coder", "qwen3"),
     "gemma4": Markup.choose("", {}, "gemma4", "gemma4"),
+    "llama3_json": Markup.choose("", {}, "llama3_json", "qwen3"),
 }
 CALLS = {
     "hermes": '<tool_call>\n{"name": "f", "arguments": {"text": "12\\n", "count": 12}}\n</tool_call>',
     "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=text>\n12\n\n</parameter>\n"
     "<parameter=count>\n12\n</parameter>\n</function>\n</tool_call>",
     "gemma4": '<|tool_call>call:f{text:<|"|>12\n<|"|>,count:12}<tool_call|>',
+    "llama3_json": '<|python_tag|>{"name": "f", "parameters": {"text": "12\\n", "count": 12}}',
 }
 CALL = ("f", {"text": "12\n", "count": 12})
 
 
 def parse(syntax, chunks, thinking="possible", tools=TOOLS, **options):
     parser = ReplyParser(MARKUPS[syntax], thinking, tools, **options)
-    parts = [parser.feed(chunk) for chunk in chunks] + [parser.feed("", last=True)]
-    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
-    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
+    return summed([event for chunk in chunks for event in parser.feed(chunk, None)] + parser.feed("", None, last=True))
 
 
 def thought(syntax, text):
@@ -53,14 +50,55 @@ def test_a_reply_parses_the_same_wherever_it_is_cut(syntax):
 
 
 @pytest.mark.parametrize("syntax", MARKUPS)
-def test_a_cut_off_call_is_content(syntax):
+def test_a_cut_off_call_never_ends_and_gives_a_beginning_of_its_arguments(syntax):
     for cut in range(len(CALLS[syntax])):
-        assert parse(syntax, [CALLS[syntax][:cut]]) == ("", CALLS[syntax][:cut], [])
+        _, content, calls = parse(syntax, [CALLS[syntax][:cut]])
+        assert content == ("" if calls else CALLS[syntax][:cut])
+        assert all('{"text": "12\\n", "count": 12}'.startswith(arguments) for _, arguments in calls)
+    assert calls
+
+
+@pytest.mark.parametrize("syntax", MARKUPS)
+def test_a_string_is_passed_on_as_it_is_written(syntax):
+    before, _, after = CALLS[syntax].partition("12")
+    parser = ReplyParser(MARKUPS[syntax], "over", TOOLS)
+    parser.feed(before + "a", None)
+    assert [parser.feed(word, None) for word in (" bed", " and é")] == [[Arguments(" bed")], [Arguments(" and é")]]
+    assert parser.feed(after, None)[-1] == CallEnded()
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *(("maybe", text, text) for text in ("nullable", "No", "", "12", "[1]")),
+        *(("text", text, text) for text in ("null", '"a"', "a\n</parameter>\n</parameters>", "a</parameter>\n")),
+        ("maybe", "None", None),
+        ("count", "20.0", 20),
+        ("unlisted", '{"a": [1]}', {"a": [1]}),
+        ("unlisted", "{a", "{a"),
+    ],
+)
+def test_the_schema_gives_a_bare_value_its_type(key, text, value):
+    call = f"<tool_call>\n<function=f>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert parse("qwen3_coder", call) == ("", "", [("f", {key: value})])
+
+
+def test_text_that_spells_a_marker_is_not_that_marker():
+    qwen, gemma = Speaker("qwen", "qwen3_coder"), Speaker("gemma", "gemma4")
+    assert qwen.parse(["a </thi", "nk> b</think>c"], TOOLS, "open") == ("a </think> b", "c", [])
+    assert qwen.parse([CALLS["qwen3_coder"][:5], CALLS["qwen3_coder"][5:]], TOOLS) == ("", CALLS["qwen3_coder"], [])
+    example = "\n</parameter>\n</function>\n</tool"
+    for speaker, inner in ((qwen, [example, "_call>"]), (gemma, ['<|"', "|>,count:1}"])):
+        before, _, after = CALLS[speaker.syntax].partition("12")
+        reply = [before, *inner, after]
+        assert speaker.allows(reply, tools=TOOLS)
+        assert speaker.parse(reply, TOOLS)[2] == [("f", {"text": "".join(inner) + "\n", "count": 12})]
 
 
 @pytest.mark.parametrize("syntax", MARKUPS)
 def test_a_call_ends_reasoning(syntax):
-    assert parse(syntax, [f"hm\n{CALLS[syntax]}"], "open") == ("hm", "", [CALL])
+    for closing in ("", "\n" + MARKUPS[syntax].reasoning.close):
+        assert parse(syntax, [f"hm\n{CALLS[syntax]}{closing}"], "open") == ("hm", "", [CALL])
 
 
 @pytest.mark.parametrize("syntax", MARKUPS)
@@ -74,7 +112,7 @@ def test_markers_are_text_where_they_cannot_apply(syntax):
 @pytest.mark.parametrize("syntax", MARKUPS)
 def test_fuzzed_replies_never_fail_and_never_depend_on_chunking(syntax):
     markup, call = MARKUPS[syntax], CALLS[syntax]
-    markers = [markup.calls.open, markup.calls.close, markup.reasoning.open, markup.reasoning.close, "thought"]
+    markers = [markup.calls.open, *markup.calls.other_markers, markup.reasoning.open, markup.reasoning.close, "thought"]
     slices = st.tuples(st.integers(0, len(call)), st.integers(0, len(call))).map(
         lambda at: call[: at[0]] + call[at[1] :]
     )
@@ -90,57 +128,7 @@ def test_fuzzed_replies_never_fail_and_never_depend_on_chunking(syntax):
     def check(pieces, thinking, after_content, size):
         text = "".join(pieces)
         whole = parse(syntax, [text], thinking, calls_after_content=after_content)
-        for chunks in (pieces, [text[at : at + size] for at in range(0, len(text), size)]):
+        for chunks in (pieces, [*text[:400], text[400:]], [text[at : at + size] for at in range(0, len(text), size)]):
             assert parse(syntax, chunks, thinking, calls_after_content=after_content) == whole
-
-    check()
-
-
-words = st.lists(
-    st.sampled_from(
-        [
-            "a",
-            "é",
-            "\n",
-            " ",
-            '"',
-            "\\",
-            "1",
-            "true",
-            "}",
-            "</tool_call>",
-            "<tool_call|>",
-            "</parameter>x",
-            "</function>",
-        ]
-    )
-).map("".join)
-leaves = (
-    st.none()
-    | st.booleans()
-    | st.integers(-(2**63), 2**63 - 1)
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | words
-)
-keys = st.sampled_from(["a", "b c", "é-1"])
-trees = st.dictionaries(
-    keys, st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(keys, inner), max_leaves=5)
-)
-VALUES = {"text": words, "count": st.integers(-9, 9), "flag": st.booleans(), "maybe": st.none() | words, "tree": trees}
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_calls_written_by_a_published_template_are_read_back(name):
-    family, syntax = PUBLISHED[name]
-    template = ChatTemplate(Tokenizer(pretrained(family)), published_template(name))
-    markers = MARKUPS[syntax].calls
-
-    @settings(seeded, max_examples=40)
-    @given(st.fixed_dictionaries({}, optional=VALUES))
-    def check(arguments):
-        call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
-        text = template.render(Chat([{"role": "user", "content": "go"}, call], add_generation_prompt=False))
-        written = text[text.index(markers.open) : text.rindex(markers.close) + len(markers.close)]
-        assert parse(syntax, [written]) == ("", "", [("f", arguments)])
 
     check()

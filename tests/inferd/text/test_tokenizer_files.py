@@ -6,7 +6,8 @@ from tokenizers import Tokenizer as Backend
 
 from inferd.errors import StartupError
 from inferd.text.checkpoint import read_generation
-from inferd.text.grammar import GrammarCompiler
+from inferd.text.grammars.grammar import Grammar
+from inferd.text.grammars.matcher import GrammarCompiler
 from inferd.text.tokenizer import Tokenizer
 from tests.support.shared import shared_file
 from tests.support.vocabularies import PLAIN_TEMPLATE, QWEN_SPECIAL, VOCAB_SIZE, pretrained
@@ -103,7 +104,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path):
     tokenizer = Tokenizer.load(str(tmp_path))
     assert (tokenizer.chat_template, tokenizer.eos_id) == (PLAIN_TEMPLATE, pretrained("qwen").eos_token_id)
     assert read_generation(str(tmp_path), {})[0].top_k == 20
-    assert GrammarCompiler(str(tmp_path), VOCAB_SIZE).matcher('start: "a"', []).masks([]).any()
+    assert GrammarCompiler(str(tmp_path), VOCAB_SIZE).matcher(Grammar('start: "a"'), []).masks([]).any()
 
 
 def test_a_template_in_another_encoding_is_refused_by_name(tmp_path):

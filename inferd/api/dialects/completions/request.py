@@ -68,7 +68,7 @@ def prepare_completion(body: CompletionBody, prompts: Prompts, model: TextModel,
         prompt_only=bool(body.echo) and body.max_tokens == 0,
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if body.echo else None,
-        grammar=answer and Lark({}).grammar(answer),
+        grammar=Lark({}).grammar(answer) if answer else None,
     )
     if body.echo or body.return_token_ids:
         values_each = 1 + (body.logprobs or 0) * bool(body.echo)
