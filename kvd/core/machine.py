@@ -110,10 +110,7 @@ class Machine:
 
     def take_back(self, rows: np.ndarray) -> None:
         """Ends the leases on these rows, whose readers then fail validation, and the waits for late ranks."""
-        for session in self.sessions.values():
-            self._end(
-                session, [request for request, lease in session.leases.items() if np.isin(lease.rows, rows).any()]
-            )
+        self._expire_leases(lambda lease: bool(np.isin(lease.rows, rows).any()))
         self.reservations.stop_waiting(rows)
 
     def handle(self, call: Call, epoch: int, request: protocol.EngineRequest) -> None:
@@ -363,12 +360,14 @@ class Machine:
                 window.call, window.session, rows, protocol.Fetched(leased, postponed.astype(np.int32).tobytes())
             )
 
-    def _do_chores(self) -> None:
-        oldest_s = self.now_s - self._lease_timeout_s
+    def _expire_leases(self, is_due: Callable[[Lease], bool]) -> None:
         for session in self.sessions.values():
-            overdue = [request for request, lease in session.leases.items() if lease.began_s < oldest_s]
-            self.counters["expired_leases"] += len(overdue)
-            self._end(session, overdue)
+            due = [request for request, lease in session.leases.items() if is_due(lease)]
+            self.counters["expired_leases"] += len(due)
+            self._end(session, due)
+
+    def _do_chores(self) -> None:
+        self._expire_leases(lambda lease: lease.began_s < self.now_s - self._lease_timeout_s)
         self.reservations.expire(self.now_s)
         self.store.eviction.now_s = self.now_s
         for scope in self.store.quota_bytes:  # objects that were leased when it was set, or that a tenant has fetched

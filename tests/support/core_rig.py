@@ -1,5 +1,6 @@
 """The daemon's core over plain memory, with a clock that the test moves."""
 
+import random
 from concurrent.futures import Future
 from functools import partial
 
@@ -15,8 +16,11 @@ from kvd.core.ram.recovery import recover
 from kvd.core.ram.store import RamStore
 from kvd.core.requests.sessions import Call
 from kvd.protocol import Envelope
+from kvd.tiers.disk.drive import Drive
+from kvd.tiers.disk.tier import DiskTier
 from shm.headers import PAGE_BYTES
 from shm.table import HeaderTable, MemoryArea
+from tests.support.simulated_disk import Medium, MemoryFiles, SteppedWorkers
 from tests.support.wire import KV, Speaker
 
 
@@ -90,6 +94,9 @@ class Rig:
         speaker.hello()
         return speaker
 
+    def operator(self):
+        return RigSpeaker(self, (), "", None, -1)
+
     def visible(self):
         """Each visible object's key and generation."""
         catalog = self.store.catalog
@@ -118,6 +125,29 @@ class Rig:
             assert store.used_pages(scope) == catalog.pages(rows[catalog.in_scope(scope, rows)]).sum()
         if idle:
             assert not holds.any() and not len(self.machine.reservations) and not self.machine.set_aside
+
+
+class DiskRig(Rig):
+    """With one drive in memory, whose I/O runs whenever the clock moves unless `workers.frozen`."""
+
+    def __init__(self, pages=256, medium=None, **options):
+        self.medium = medium or Medium()
+        super().__init__(pages, open_tiers=self._open, **options)
+
+    def _open(self):
+        tier, self.workers = DiskTier(8 << 20, compress=False), SteppedWorkers()
+        tier.holdings.add_drive(Drive(MemoryFiles(self.medium), 8 << 20, self.workers))
+        return [tier]
+
+    def advance(self, duration_s=0.0):
+        while self.workers.step(random.Random(0)):
+            pass
+        super().advance(duration_s)
+
+    def cut_power(self):
+        medium = self.medium
+        medium.index[:], medium.data[:], medium.groups = *medium.durable, medium.durable_groups
+        self.reboot()
 
 
 class RigSpeaker(Speaker):

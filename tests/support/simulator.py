@@ -1,9 +1,11 @@
-"""Drives the daemon's core through kills, restarts, late, lost and repeated messages, and disk faults.
+"""Drives the daemon's core through kills, restarts, evictions, late, lost and repeated messages, and disk faults.
 
 Everything follows from the seed. For more than the tests run: python -m tests.support.simulator --seeds N --steps N
 """
 
 import argparse
+import functools
+import itertools
 import logging
 import random
 from collections import Counter
@@ -12,11 +14,13 @@ import numpy as np
 
 from kvd import protocol
 from kvd.protocol import Envelope, GroupSpec
-from shm.headers import PAGE_BYTES
+from kvd.scope import Scope
+from kvd.tenants import NO_TENANT, tenant_id, tenant_label
+from shm.headers import PAGE_BYTES, stored_at_s
 from shm.table import HeaderTable
 from tests.support.core_rig import Rig
 from tests.support.simulated_disk import SimulatedDisk
-from tests.support.wire import Speaker, chain, content, reserve_request, unpack
+from tests.support.wire import Speaker, chain, content, object_key, reserve_request, unpack
 
 _BLOCKS = GroupSpec("kv", "paged", 6000, parts=2)
 _MODELS = {
@@ -24,11 +28,31 @@ _MODELS = {
     "state": [_BLOCKS, GroupSpec("state", "state", 12304, parts=2), GroupSpec("drafts", "optional", 512, parts=2)],
     "window": [_BLOCKS, GroupSpec("window", "window", 8192, parts=2, window_blocks=2)],
 }
-_CHAINS = [
-    chain(name, length, chain("shared", shared))
-    for name, length, shared in zip("abc", (7, 5, 6), (2, 2, 0), strict=True)
-]
+_TENANTS = "alice", "bob"
+_CHAINS = {  # by label
+    NO_TENANT: [chain(name, length, chain("shared", 2)) for name, length in (("a", 7), ("b", 5))],
+    tenant_label("alice"): [chain("c", 6)],
+    tenant_label("alice", "bob"): [chain("d", 4)],
+}
 _PATIENCE_S = 8.0
+_SAMPLED_WORDS = 32  # The search for evicted bytes looks at one word in so many.
+
+
+@functools.cache
+def _traces(scope):
+    """Words that only the keys and bytes of the scope's objects have."""
+    keys, contents = [], []
+    for namespace, (label, chains) in itertools.product(_MODELS, _CHAINS.items()):
+        if scope.has_namespace(namespace) and scope.has(label, None):
+            for spec, block in itertools.product(_MODELS[namespace], set(itertools.chain(*chains))):
+                keys.append(object_key(namespace, spec, block))
+                contents.append(np.frombuffer(content(keys[-1], spec.object_bytes), np.uint64)[::_SAMPLED_WORDS])
+    return np.unique(np.concatenate([np.frombuffer(b"".join(keys), np.uint64), *contents]))
+
+
+def _has_traces(scope, data, step):
+    words, traces = np.frombuffer(data, np.uint64, len(data) // 8)[::step], _traces(scope)
+    return (traces.take(np.searchsorted(traces, words), mode="clip") == words).any()
 
 
 class Killed(Exception):
@@ -46,7 +70,7 @@ class Actor(Speaker):
         super().__init__(_MODELS[namespace], namespace, team, world.rng.randrange(-1, 2))
         self.world, self.rng, self.memory, self.parts = world, world.rng, world.rig.memory, parts
         self.client = self.rng.getrandbits(62)
-        self.inbox, self.awaiting, self.busy = {}, None, False
+        self.inbox, self.awaiting, self.busy, self.notice = {}, None, False, None
         self.script = self._live()
 
     def _post(self, body):
@@ -72,9 +96,14 @@ class Actor(Speaker):
         while True:
             try:
                 self.busy = True
-                yield from self._call(protocol.Hello(self.namespace, self.groups, self.team, node=self.node))
+                yield from self._call(
+                    protocol.Hello(self.namespace, self.groups, self.team, node=self.node, notices=True)
+                )
                 while True:
-                    keys = self.rng.choice(_CHAINS)[: self.rng.randint(2, 7)]
+                    if self.notice and self.notice[0] == self.epoch:
+                        self._post(protocol.Forgotten(self.notice[1]))
+                    self.notice, self.tenant = None, self.rng.choice([NO_TENANT, *_CHAINS])
+                    keys = self.rng.choice(_CHAINS[self.tenant])[: self.rng.randint(2, 7)]
                     self.busy = not self.world.ending
                     if self.busy:
                         yield from (self._store if self.rng.random() < 0.6 else self._load)(keys)
@@ -86,13 +115,14 @@ class Actor(Speaker):
     def _store(self, keys):
         group = self.rng.choice([0, *range(len(self.groups))])
         blocks = list(range(len(keys)))[-2 if group else 0 :]
-        reply = yield from self._call(reserve_request(group, keys, blocks, self.rng.randrange(2)))
+        reply = yield from self._call(reserve_request(group, keys, blocks, self.rng.randrange(2), self.tenant))
         request, reserved = (
             self.last_request,
             [(blocks[at], made, place) for at, made, _, place in unpack(reply.objects)],
         )
         if not reserved:
             return
+        self.world.made.update((made, (self.namespace, self.tenant)) for _, made, _ in reserved)
         yield from self._dawdle()
         self.world.seen["late writes"] += self.epoch != self.world.rig.machine.epoch
         sums = self.write(keys, reserved, group, self.parts)
@@ -124,6 +154,8 @@ class Actor(Speaker):
         for group, objects in leased.items():
             good, bad = self.check(keys, objects, group)
             world.seen.update({"read": len(good), "failed validation": len(bad)})
+            read = {generation for index, generation, *_ in unpack(objects) if index in good}
+            assert not read & world.forgotten, "an evicted object was read"
             if bad:
                 lapsed = self.epoch != world.rig.machine.epoch or world.rig.store.counters["expired_leases"]
                 assert world.faulty or (lapsed and not (session and request in session.leases)), "a lease was broken"
@@ -141,6 +173,8 @@ class World:
         self.rng = rng = random.Random(seed)
         self.seen, self.network, self.ending, self.fuse = Counter(), [], False, None
         self.disk = SimulatedDisk(rng, 256 << 10) if rng.random() < 0.5 else None
+        self.made, self.forgotten = {}, set()  # generations, and each one's namespace and label
+        self.evictions, self.orders = {}, itertools.count(1)  # the scope of each unanswered eviction
         self.faulty = rng.random() < 0.4  # only then are stored bytes damaged
         world = self
 
@@ -159,7 +193,8 @@ class World:
 
         segments = rng.choice([1, 2])
         tiers = (lambda: [self.disk.open()]) if self.disk else list
-        self.rig = Rig(rng.choice([10, 16, 40]) // segments, segments, seed, tiers, MortalTable)
+        pages, max_age_s = rng.choice([10, 16, 40]) // segments, rng.choice([None, None, None, 60])
+        self.rig = Rig(pages, segments, seed, tiers, MortalTable, max_age_s=max_age_s)
         self.actors = []
         for _ in range(2):
             self._start_engine()
@@ -197,14 +232,67 @@ class World:
             pass
         self.rig.advance(duration_s)
         for call, reply in self.rig.machine.outbox:
+            if call.client == 0 and call.request in self.evictions:
+                self._check_eviction(self.evictions.pop(call.request), reply)
             for actor in self.actors:
+                if isinstance(reply, protocol.Forget) and actor.client == call.client and (calm or rng.random() > 0.05):
+                    actor.notice = self.rig.machine.epoch, reply.notice
                 if (actor.client, actor.awaiting) == (call.client, call.request) and (calm or rng.random() > 0.01):
                     actor.inbox.setdefault(call.request, (self.rig.machine.epoch, reply))
         self.rig.machine.outbox.clear()
+        self._check_catalogs()
+
+    def _evict(self, namespace):
+        rng, machine = self.rng, self.rig.machine
+        namespace = rng.choice([namespace, None])
+        request, scope = protocol.Evict(namespace), Scope(namespace)
+        if rng.random() < 0.7:
+            tenant = tenant_id(rng.choice(_TENANTS))
+            request, scope = protocol.EvictTenant(tenant, namespace), Scope(namespace, tenant)
+        self.seen["evictions during a fetch"] += not machine._promotions.idle
+        self.seen["evictions during a store"] += len(machine.reservations) > 0
+        self.evictions[order := next(self.orders)] = scope
+        self.rig.deliver(Envelope(0, 0, order), request)
+
+    def _check_eviction(self, scope, reply):
+        if isinstance(reply, protocol.Error):
+            self.seen["failed evictions"] += 1
+            return
+        self.seen.update({"final evictions": 1, "erased": reply.objects + sum(reply.below.values())})
+        media = self.disk.media if self.disk else []
+        payloads = [*self.rig.memory, *(data for medium in media for data in (medium.data, medium.durable[1]))]
+        assert not any(_has_traces(scope, data, _SAMPLED_WORDS) for data in payloads), "evicted bytes are readable"
+        tables = [self.rig.areas[0].data, *(data for medium in media for data in (medium.index, medium.durable[0]))]
+        assert not any(_has_traces(scope, data, 1) for data in tables), "evicted keys are readable"
+        for generation, (namespace, label) in self.made.items():
+            if scope.has_namespace(namespace) and scope.has(label, None):
+                self.forgotten.add(generation)
+
+    def _check_catalogs(self):
+        rig = self.rig
+        for catalog in [rig.store.catalog, *(tier.catalog for tier in rig.machine.tiers)]:
+            if self.forgotten or rig.max_age_s:
+                generations = catalog.generation[catalog.visible_rows()].tolist()
+                assert self.forgotten.isdisjoint(generations), "an evicted object came back"
+                assert not any(self._is_older(generation, 0) for generation in generations), "an object is too old"
+
+    def _is_older(self, generation, margin_s):
+        rig = self.rig
+        return rig.max_age_s and rig.wall_clock() - stored_at_s(generation) > rig.max_age_s - margin_s
+
+    def _reboot(self):
+        self.fuse, self.actors = None, []
+        self.evictions.clear()
+        self.rig.reboot()
+        self.seen["reboots"] += 1
+        for _ in range(2):
+            self._start_engine()
 
     def _restart(self, committed):
         self.fuse, rig, rng = None, self.rig, self.rng
-        expected = committed & rig.visible()
+        expected = {(key, made) for key, made in committed & rig.visible() if not self._is_older(made, 3)}
+        self.seen["evictions cut short by a kill"] += len(self.evictions)
+        self.evictions.clear()
         if flips := self.faulty and rng.random() < 0.3:
             data = rng.choice(rig.areas).data
             data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
@@ -218,7 +306,9 @@ class World:
     def _disturb(self):
         rng, rig = self.rng, self.rig
         roll = rng.random() * 100
-        if roll < 3:
+        if roll < 0.3:
+            self._reboot()
+        elif roll < 3:
             self._restart(rig.visible())
         elif roll < 6:
             self.fuse = rng.randint(1, 4)
@@ -228,9 +318,12 @@ class World:
                 self._start_engine()
         elif roll < 14:
             namespace = rng.choice(self.actors).namespace
-            quota = protocol.SetQuota(namespace, rng.choice([None, 4 * PAGE_BYTES, 9 * PAGE_BYTES]))
-            others = [protocol.Evict(namespace, rng.random() < 0.8), protocol.Flush(), protocol.Verify()]
-            rig.deliver(Envelope(0, 0, 0), rng.choice([quota, protocol.Pin(namespace, rng.random() < 0.4), *others]))
+            size_bytes, tenant = rng.choice([None, 4 * PAGE_BYTES, 9 * PAGE_BYTES]), tenant_id(rng.choice(_TENANTS))
+            rules = [protocol.SetQuota(namespace, size_bytes), protocol.SetTenantQuota(tenant, size_bytes)]
+            others = [protocol.Evict(namespace, ram_only=True), protocol.Flush(), protocol.Verify()]
+            rig.deliver(Envelope(0, 0, 0), rng.choice([*rules, protocol.Pin(namespace, rng.random() < 0.4), *others]))
+        elif roll > (98 if rig.machine._promotions.idle else 75):
+            self._evict(rng.choice(self.actors).namespace)
         elif roll < 24 and self.faulty and self.disk:
             self.disk.fault()
             self.seen["disk faults"] += 1
@@ -244,7 +337,7 @@ class World:
         try:
             self._disturb()
             store = self.rig.store
-            used = {name: store.used_pages(name) for name in store.quota_bytes}
+            used = {name: store.used_pages(name) for name in store.quota_bytes if name.namespace}
             for actor in self.actors:
                 next(actor.script)
             self._turn(self.rng.choices([0.001, 0.3, 9, 70], [70, 26, 3, 1])[0])
@@ -264,7 +357,8 @@ class World:
             for actor in self.actors:
                 next(actor.script)
             self._turn(0.5)
-            if not any(actor.busy for actor in self.actors) and all(level.idle for level in rig.machine.levels):
+            busy = self.evictions or any(actor.busy for actor in self.actors)
+            if not busy and all(level.idle for level in rig.machine.levels):
                 break
         else:
             raise AssertionError("the daemon does not come to rest")
@@ -272,10 +366,14 @@ class World:
             rig.deliver(Envelope(0, actor.client, 1 << 40), protocol.Hello(actor.namespace, actor.groups, actor.team))
         for _ in range(3):
             self._turn(31)
+        for _ in range(20 if rig.max_age_s else 0):  # so that its last pass ends
+            self._turn(0)
         rig.audit(idle=not self.disk or all(level.idle for level in rig.machine.levels))
         assert not any(session.unanswered for session in rig.machine.sessions.values()) and not rig.machine.awaited
         if self.disk:
             self.disk.audit()
+        assert all(rig.store.used_pages(scope) * PAGE_BYTES <= size for scope, size in rig.store.quota_bytes.items())
+        self.seen["expired"] += rig.store.counters["expired_objects"]
         self.seen["evicted"] += rig.store.counters["evicted_objects"]
         for row in [] if self.faulty else rig.store.catalog.visible_rows().tolist():
             header, pages = rig.store.view(row)

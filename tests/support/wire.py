@@ -14,6 +14,7 @@ import zmq
 
 from kvd import protocol
 from kvd.protocol import Envelope, GroupSpec
+from kvd.tenants import NO_TENANT
 from shm.checksum import object_checksums
 from shm.locks import FileLock
 
@@ -48,11 +49,11 @@ def unpack(objects):
     ]
 
 
-def reserve_request(group, keys, blocks, priority=0):
+def reserve_request(group, keys, blocks, priority=0, tenant=NO_TENANT):
     parents = [keys[block - 1] if block else bytes(16) for block in blocks]
     chosen = b"".join(keys[block] for block in blocks)
     numbers = np.array(blocks, np.int32).tobytes()
-    return protocol.Reserve(group, chosen, b"".join(parents), numbers, bytes([priority] * len(blocks)))
+    return protocol.Reserve(group, chosen, b"".join(parents), numbers, bytes([priority] * len(blocks)), tenant)
 
 
 def read_extents(memory, extents):
@@ -76,6 +77,7 @@ class Speaker:
         self.groups, self.namespace, self.node = list(groups), namespace, node
         self.client, self.team = secrets.randbits(63), team or secrets.randbits(63)
         self.epoch, self.last_request = 0, 0
+        self.tenant = NO_TENANT  # the label of its stores
 
     def ask(self, body):
         return self.wait(self.send(body))
@@ -88,7 +90,7 @@ class Speaker:
     def reserve(self, keys, blocks=None, group=0, priority=0):
         """The request's id, and (block, generation, extents) for each reserved object."""
         blocks = list(range(len(keys)) if blocks is None else blocks)
-        reply = self.ask(reserve_request(group, keys, blocks, priority))
+        reply = self.ask(reserve_request(group, keys, blocks, priority, self.tenant))
         assert isinstance(reply, protocol.Reserved), reply
         return self.last_request, [(blocks[at], made, extents) for at, made, _, extents in unpack(reply.objects)]
 

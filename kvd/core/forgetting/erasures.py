@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 PATIENCE_S = 30.0  # for clients; the tiers have timeouts of their own
 _GRACE_S = 1.0  # for readers, and for the late ranks of a partly written object
-_AGE_PASSES = 32  # within one max-age
-_AGE_INTERVALS_S = 0.1, 300.0
+_AGE_PASSES = 40  # within one max-age
+_AGE_INTERVALS_S = 0.1, 240.0
 
 
 @dataclass(eq=False)
@@ -83,6 +83,8 @@ class Erasures:
         # Pages that come free before the sweep are wiped by it, a few at a time. Later ones are wiped as they do.
         hidden = store.catalog.hidden_rows()
         yield from self._await_rows(hidden[store.catalog.in_scope(erasure.scope, hidden)], _GRACE_S)
+        if erasure.scope.stored_before_s is None:
+            yield from self._await_clients(erasure)
         store.wiping += 1
         while store.has_unswept_growth and machine.now_s - erasure.began_s < PATIENCE_S:
             yield
@@ -91,8 +93,6 @@ class Erasures:
         for _ in store.wiper.sweep():
             machine.has_work = True
             yield
-        if erasure.scope.stored_before_s is None:
-            yield from self._await_clients(erasure)
         while erasure.busy_tiers:
             yield
         # What is still being written lies on pages that the sweep has passed over.
@@ -150,13 +150,13 @@ class Erasures:
         return first + (f", like {len(clients) - 1} more," if len(clients) > 1 else "")
 
     def _expire(self) -> None:
-        """Each pass erases what would outlive the max-age before the next."""
+        """Each pass erases what would outlive the max-age before the next has ended, given a quarter of an interval."""
         if self._max_age_s is None:
             return
         machine = self._machine
         interval_s = float(np.clip(self._max_age_s / _AGE_PASSES, *_AGE_INTERVALS_S))
-        next_pass_s = (machine.wall_clock() // interval_s + 1) * interval_s
-        scope = Scope(stored_before_s=max(math.ceil(next_pass_s - self._max_age_s), 1))
+        next_end_s = (machine.wall_clock() // interval_s + 1.25) * interval_s
+        scope = Scope(stored_before_s=max(math.ceil(next_end_s - self._max_age_s), 1))
         if scope != machine.bans.too_old:
             machine.bans.too_old = scope
             self.start(scope, False, self._expired)

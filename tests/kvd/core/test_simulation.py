@@ -3,13 +3,18 @@ from collections import Counter
 
 import pytest
 
+from kvd.core.forgetting.erasures import Erasures
 from kvd.core.machine import Machine
 from kvd.core.ram.store import RamStore
+from kvd.core.ram.wiping import Wiper
+from shm.table import HeaderTable
 from tests.support.simulator import simulate
 
 _HAPPENINGS = [
     *("restarts", "killed mid-request", "recovered", "set aside", "late writes", "repeated", "reattached"),
     *("stored", "stored by a team", "read", "evicted", "fetched", "disk faults", "failed validation"),
+    *("final evictions", "failed evictions", "erased", "expired", "reboots", "evictions cut short by a kill"),
+    *("evictions during a fetch", "evictions during a store"),
 ]
 
 
@@ -34,6 +39,10 @@ def test_a_seed_replays_exactly():
         (RamStore, "record_reservation", lambda *_: None),
         (RamStore, "_release_space", lambda *_: None),
         (Machine, "_end_all", lambda *_: None),
+        (Wiper, "sweep", lambda *_: []),
+        (RamStore, "still_hidden", lambda _, rows, __: rows[:0]),
+        (HeaderTable, "clear_void_records", lambda *_: None),
+        (Erasures, "_expire", lambda *_: None),
     ],
 )
 def test_the_simulator_finds_a_planted_bug(monkeypatch, owner, method, bug):

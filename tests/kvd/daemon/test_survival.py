@@ -24,9 +24,10 @@ def refusal(daemon, *flags):
     return result.stderr
 
 
-def test_random_kills_under_load_lose_nothing_and_change_nothing(folder):
-    outcome = storm(folder, kills=4, workers=2)
+def test_random_kills_under_load_lose_nothing_change_nothing_and_undo_no_eviction(folder, tmp_path):
+    outcome = storm(folder, tmp_path, kills=10, workers=2)
     assert outcome.wrong == outcome.lost == 0 and outcome.accepted > outcome.committed > 0
+    assert not outcome.came_back and outcome.seen_before_eviction > 0
     assert statistics.median(outcome.lease_ends_s) < 5
 
 
