@@ -77,7 +77,14 @@ TABLE: list[Row] = [
     works("--chat-template", type=Parsed("file", values.template), help="A Jinja file, or the template itself."),
     works(
         "--tool-call-parser",
-        type=Named("hermes", "qwen3_coder", "gemma4", aliases={"qwen3_xml": "qwen3_coder"}, advice=_FROM_TEMPLATE),
+        type=Named(
+            "hermes",
+            "qwen3_coder",
+            "gemma4",
+            "llama3_json",
+            aliases={"qwen3_xml": "qwen3_coder"},
+            advice=_FROM_TEMPLATE,
+        ),
         help="[default: from the chat template]",
     ),
     works(
