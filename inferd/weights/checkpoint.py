@@ -16,6 +16,7 @@ import torch
 
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
+from inferd.weights.digests import sha256
 from inferd.weights.files import WeightFiles
 from inferd.weights.names import canonical, part_of
 from inferd.weights.safetensors_file import DTYPES, Entry, SafetensorsFile
@@ -63,7 +64,7 @@ class Checkpoint:
             cancelled = Event()
             stack.callback(cancelled.set)
             own = self._files[shard.rank : len(files.identifying) : shard.size]
-            self._hashes = [hashers.submit(file.sha256, cancelled) for file in own]
+            self._hashes = [hashers.submit(sha256, file, cancelled) for file in own]
             self._buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
             for _ in range(READ_THREADS):
                 self._buffers.put(torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))

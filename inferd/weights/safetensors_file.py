@@ -1,12 +1,9 @@
 """One open safetensors file. The format's own library maps whole files, whereas loading wants threads and offsets."""
 
-import hashlib
 import math
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Event
 from typing import Annotated
 
 import msgspec
@@ -24,7 +21,6 @@ DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
-HASH_CHUNK_BYTES = 4 << 20
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -53,19 +49,20 @@ class SafetensorsFile:
             self._file = path.open("rb", buffering=0)
         except OSError as error:
             raise StartupError(f"cannot read {path}: {error.strerror}") from error
-        self._status = os.fstat(self._file.fileno())
+        self.status = self.current_status()
+        """As it was when the file was opened."""
 
     def close(self) -> None:
         self._file.close()
 
     def entries(self) -> list[Entry]:
-        size_bytes = self._status.st_size
-        header_bytes = int.from_bytes(self._read(0, 8), "little")
+        size_bytes = self.status.st_size
+        header_bytes = int.from_bytes(self.read(0, 8), "little")
         if header_bytes > MAX_JSON_BYTES:
-            hint = "; it is a Git LFS pointer, so run `git lfs pull`" if self._read(0, 8) == b"version " else ""
+            hint = "; it is a Git LFS pointer, so run `git lfs pull`" if self.read(0, 8) == b"version " else ""
             raise StartupError(f"{self.path} ({size_bytes:,} bytes) is not a safetensors file{hint}")
         try:
-            header = msgspec.json.decode(self._read(8, header_bytes), type=dict[str, msgspec.Raw])
+            header = msgspec.json.decode(self.read(8, header_bytes), type=dict[str, msgspec.Raw])
             header.pop("__metadata__", None)
             described = {name: msgspec.json.decode(raw, type=_Description) for name, raw in header.items()}
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -96,33 +93,19 @@ class SafetensorsFile:
                 raise self._truncated(offset_bytes + len(buffer))
             done += count
 
-    def sha256(self, cancelled: Event) -> str:
-        """The hub names its cached files for this same digest, so a copy in a folder gets the same one."""
-        blob = self.path.resolve()
-        named_for_content = self.path.is_symlink() and blob.parent.name == "blobs"
-        # The link is made after its blob is complete. A blob that changed later no longer matches its name.
-        untouched = self._status.st_ctime_ns <= self.path.lstat().st_ctime_ns
-        if named_for_content and untouched and re.fullmatch("[0-9a-f]{64}", blob.name):
-            return blob.name
-        digest, buffer = hashlib.sha256(), memoryview(bytearray(HASH_CHUNK_BYTES))
-        for offset_bytes in range(0, self._status.st_size, HASH_CHUNK_BYTES):
-            if cancelled.is_set():
-                return ""
-            chunk = buffer[: self._status.st_size - offset_bytes]
-            self.read_into(chunk, offset_bytes)
-            digest.update(chunk)
-        return digest.hexdigest()
+    def current_status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
 
     def check_unchanged(self) -> None:
-        now = os.fstat(self._file.fileno())
-        if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
+        now = self.current_status()
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
             raise StartupError(f"{self.path} changed while it was being loaded")
 
-    def _read(self, offset_bytes: int, size_bytes: int) -> bytearray:
+    def read(self, offset_bytes: int, size_bytes: int) -> bytearray:
         data = bytearray(size_bytes)
         self.read_into(memoryview(data), offset_bytes)
         return data
 
     def _truncated(self, needed_bytes: int) -> StartupError:
-        size_bytes = os.fstat(self._file.fileno()).st_size
+        size_bytes = self.current_status().st_size
         return StartupError(f"{self.path} is truncated: it has {size_bytes:,} bytes and needs {needed_bytes:,}")

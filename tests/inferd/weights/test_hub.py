@@ -1,7 +1,6 @@
 """Hub names, against a stand-in for the hub on loopback."""
 
 import json
-import os
 import threading
 import time
 from types import SimpleNamespace
@@ -15,7 +14,7 @@ from inferd.engine.planning import describe
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
 from inferd.text.checkpoint import read_generation
-from inferd.weights import safetensors_file
+from inferd.weights import digests
 from inferd.weights.files import ModelFiles
 from tests.support.hub import FIRST, NAME, Hub
 from tests.support.model_driver import source_of
@@ -153,18 +152,10 @@ def test_what_the_quantisation_file_shows_is_refused_before_any_weights_are_fetc
     assert "model.safetensors" not in hub.fetched
 
 
-def test_the_hubs_digest_is_trusted_until_the_cached_file_changes(hub, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(safetensors_file, "hashlib", None)
-        digest = digest_of(NAME)
-    link = next((tmp_path / "cache").glob("*/snapshots/*/model.safetensors"))
-    status = link.stat()
-    while link.stat().st_ctime_ns <= link.lstat().st_ctime_ns:  # File times advance in ticks.
-        with link.open("r+b") as file:
-            file.seek(-4, os.SEEK_END)
-            file.write(b"\0\0\0\0")
-    os.utime(link, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert digest_of(NAME) != digest
+def test_what_the_hubs_client_downloaded_is_not_hashed(hub, monkeypatch):
+    expected = digest_of(hub.folder)
+    monkeypatch.setattr(digests, "hashlib", None)
+    assert digest_of(NAME) == expected
 
 
 @pytest.mark.parametrize("name", ["someone/else", "not a name", "a/b/c", "", "x" * 5000], ids=range(5))

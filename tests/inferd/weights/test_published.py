@@ -81,7 +81,7 @@ def test_the_real_header_of_gemma_4_e2b_loads(tmp_path, monkeypatch):
         file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
     (tmp_path / "config.json").write_bytes(published("google--gemma-4-E2B-it/config.json").read_bytes())
     monkeypatch.setattr(Checkpoint, "_read_piece", lambda *_: None)
-    monkeypatch.setattr("inferd.weights.safetensors_file.SafetensorsFile.sha256", lambda *_: "")
+    monkeypatch.setattr("inferd.weights.checkpoint.sha256", lambda *_: "")
     source = source_of(tmp_path, "cuda")
     planned = source.weight_bytes(1)
     source.load("meta", Shard())
