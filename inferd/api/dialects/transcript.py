@@ -55,7 +55,7 @@ class Draft:
     place: str
     """Where it begins in the request."""
     parts: list[Part] = field(default_factory=list)
-    reasoning: str | None = None
+    thoughts: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     call_id: str | None = None
     name: str | None = None
@@ -67,8 +67,8 @@ class Draft:
         ends = itertools.accumulate(len(part.text) + 1 for part in self.parts)
         marks = {end - 1 for end, part in zip(ends, self.parts, strict=True) if part.marked}
         marks |= {len(content)} if self.marked else set()
-        calls = tuple(self.calls)
-        return Message(self.role, content, self.reasoning, calls, self.call_id, self.name, tuple(sorted(marks)))
+        reasoning, calls = "\n".join(self.thoughts) if self.thoughts else None, tuple(self.calls)
+        return Message(self.role, content, reasoning, calls, self.call_id, self.name, tuple(sorted(marks)))
 
 
 def finished(drafts: Sequence[Draft]) -> tuple[list[Message], list[str]]:

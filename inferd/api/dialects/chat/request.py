@@ -104,7 +104,8 @@ def _message(given: ChatMessage, place: str) -> Draft:
     parts = text_parts(given.content or "", f"{place}.content")
     calls = [Call(call.function.name, call.function.arguments or {}, call.id) for call in given.tool_calls or ()]
     reasoning = given.reasoning_content or given.reasoning
-    return Draft(given.role, place, parts, reasoning, calls, given.tool_call_id, given.name)
+    thoughts = [] if reasoning is None else [reasoning]
+    return Draft(given.role, place, parts, thoughts, calls, given.tool_call_id, given.name)
 
 
 def _tool(sent: dict[str, Any], place: str) -> OfferedTool:

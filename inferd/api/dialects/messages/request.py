@@ -88,9 +88,9 @@ def _apply(edit: ContextEdit, drafts: list[Draft], place: str) -> None:
         if draft.role == "user":
             turns_left, turn_thinks = turns_left - turn_thinks, False
         elif turns_left <= 0:
-            draft.reasoning = None
+            draft.thoughts.clear()
         else:
-            turn_thinks |= bool(draft.reasoning)
+            turn_thinks |= bool(draft.thoughts)
 
 
 class _History:
@@ -135,18 +135,17 @@ class _History:
         if not self._drafts or self._drafts[-1].role != "assistant":
             self._drafts.append(Draft("assistant", place))
         draft = self._drafts[-1]
-        thoughts = [draft.reasoning]
         for block, at in _blocks(turn.content, f"{place}.content"):
             if block.get("type") == "thinking":
                 thought = convert(block, ThinkingBlock, at)
-                thoughts.append(thought.thinking or unpack_reasoning(thought.signature))
+                if text := thought.thinking or unpack_reasoning(thought.signature):
+                    draft.thoughts.append(text)
             elif block.get("type") == "tool_use":
                 use = convert(block, ToolUse, at)
                 draft.calls.append(Call(use.name, use.input or {}, use.id))
                 draft.marked |= use.cache_control is not None
             elif block.get("type") != "redacted_thinking":
                 draft.parts.append(self._part(block, at))
-        draft.reasoning = "\n".join(filter(None, thoughts)) or None
 
     def _parts(self, content: Content, place: str) -> list[Part]:
         return [self._part(block, at) for block, at in _blocks(content, place)]

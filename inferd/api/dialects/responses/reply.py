@@ -154,13 +154,13 @@ def _envelope(request: ResponseRequest, job: Job) -> Json:
         "error": None,
         "incomplete_details": None,
         "model": body.model,
-        "instructions": body.instructions,
+        "instructions": _encoded(body.instructions),
         "previous_response_id": body.previous_response_id,
         "store": body.store is not False,
         "max_output_tokens": body.max_output_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "tools": request.tools.in_use,
+        "tools": _encoded(request.tools.in_use),
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "text": body.text or {"format": {"type": "text"}},
@@ -169,3 +169,8 @@ def _envelope(request: ResponseRequest, job: Job) -> Json:
         "metadata": body.metadata or {},
         "usage": None,
     }
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    """A stream repeats these large fields three times, on the loop that all requests share."""
+    return msgspec.Raw(msgspec.json.encode(value))

@@ -19,7 +19,7 @@ from inferd.api.dialects.responses.body import (
 from inferd.api.dialects.responses.store import MAX_HISTORY_BYTES, Owner, ResponseStore
 from inferd.api.dialects.responses.tools import CUSTOM_ARGUMENT, Toolbox, function_name, tool_choice
 from inferd.api.dialects.transcript import Draft, Part, finished, text_parts, unpack_reasoning
-from inferd.text.conversation import Call
+from inferd.text.conversation import Call, Role
 from inferd.text.errors import InputError
 from inferd.text.nesting import check_depth
 
@@ -129,8 +129,8 @@ class _History:
             case "tool_search_output" | "additional_tools" as kind:
                 found = convert(item, ToolsItem, place)
                 parts = [self._tools.load(found.tools, f"{place}.tools")]
-                role = "tool" if kind == "tool_search_output" else "developer"
-                self.drafts.append(Draft(role, place, parts, call_id=found.call_id))  # type: ignore[arg-type]
+                role: Role = "tool" if kind == "tool_search_output" else "developer"
+                self.drafts.append(Draft(role, place, parts, call_id=found.call_id))
             case kind:
                 raise InputError(f"{place}.type", f"inferd cannot take an item of type {str(kind)[:40]!r}")
 
@@ -146,11 +146,10 @@ class _History:
             "\n".join(each.text for each in passages or ()) for passages in (item.content, item.summary)
         )
         if text := content or unpack_reasoning(item.encrypted_content) or summary:
-            last = self._last_reply()
-            # Some clients send a reply's reasoning after its text.
-            draft = last if last and last.reasoning is None else Draft("assistant", place)
-            draft.reasoning = text
-            self.drafts += [] if draft is last else [draft]
+            # It may come after its reply's text, but further reasoning begins another reply.
+            if (last := self._last_reply()) and last.thoughts:
+                self.drafts.append(Draft("assistant", place))
+            self._reply(place).thoughts.append(text)
 
     def _reply(self, place: str) -> Draft:
         if self._last_reply() is None:

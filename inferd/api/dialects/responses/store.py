@@ -1,5 +1,6 @@
 """The responses that later requests may refer to. They lie in memory alone, within a budget of bytes."""
 
+import re
 import threading
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ STORE_BYTES = 256 << 20
 MAX_HISTORY_BYTES = 16 << 20
 _ENTRY_BYTES = 1024  # What an entry, and an item within it, cost beside their JSON.
 _ITEM_BYTES = 64
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_([0-9]{1,9})")
 
 
 class Owner(NamedTuple):
@@ -72,11 +74,11 @@ class ResponseStore:
         return [item for stored in reversed(chain) for item in stored.input + stored.output]
 
     def item(self, owner: Owner, wanted_id: str) -> bytes | None:
-        response, _, index = wanted_id.partition("_")[2].partition("_")
+        if not (named := _ITEM_ID.fullmatch(wanted_id)):
+            return None
         with self._lock:
-            stored = self._use(owner, f"resp_{response}")
-        found = stored and index.isascii() and index.isdigit() and len(index) < 10 and int(index) < len(stored.output)
-        return stored.output[int(index)] if stored and found else None
+            stored, index = self._use(owner, f"resp_{named[1]}"), int(named[2])
+        return stored.output[index] if stored and index < len(stored.output) else None
 
     def response(self, owner: Owner, response_id: str) -> Json:
         with self._lock:

@@ -51,20 +51,27 @@ class Toolbox:
     def offered(self) -> list[OfferedTool]:
         return list(self._offered.values())
 
-    def _add(self, given: dict[str, Any], place: str, listed: bool, within: ToolDefinition | None = None) -> list[Tool]:
+    def _add(self, given: dict[str, Any], place: str, listed: bool) -> list[Tool]:
+        if given.get("type") != "namespace":
+            return self._add_one(given, place, listed)
+        group, added = convert(given, ToolDefinition, place), list[Tool]()
+        for index, member in enumerate(group.tools):
+            # The namespace's description stands once, before that of its first tool.
+            preface = f"{group.name}.*: {group.description}" if group.description and not added else None
+            added += self._add_one(member, f"{place}.tools[{index}]", listed, group.name, preface)
+        return added
+
+    def _add_one(
+        self, given: dict[str, Any], place: str, listed: bool, namespace: str | None = None, preface: str | None = None
+    ) -> list[Tool]:
         kind = given.get("type")
-        if kind == "tool_search":
-            given = given | {"name": "tool_search"}
-        elif kind not in ("function", "custom") and (kind != "namespace" or within):
+        if kind not in ("function", "custom", "tool_search"):
             raise _built_in(kind, place)
-        definition = convert(given, ToolDefinition, place)
-        if kind == "namespace":
-            inner = enumerate(definition.tools)
-            return [tool for i, each in inner for tool in self._add(each, f"{place}.tools[{i}]", listed, definition)]
+        definition = convert(given | {"name": kind} if kind == "tool_search" else given, ToolDefinition, place)
         if listed and definition.defer_loading and self._defers:
             return []
-        target = Target(kind, definition.name, within.name if within else None)
-        tool = _function(definition, target, within)
+        target = Target(kind, definition.name, namespace)
+        tool = _function(definition, target, preface)
         if listed and tool.name in self._offered:
             raise InputError("tools", "two tools have the same name")
         if listed or not (tool.name in self._offered and self._offered[tool.name].listed):
@@ -85,11 +92,10 @@ def tool_choice(wanted: Literal["none", "auto", "required"] | dict[str, Any] | N
     return ToolChoice("required", (function_name(named.name, named.namespace),), single=True)
 
 
-def _function(definition: ToolDefinition, target: Target, within: ToolDefinition | None) -> Tool:
+def _function(definition: ToolDefinition, target: Target, preface: str | None) -> Tool:
     name, description = function_name(target.name, target.namespace), definition.description
-    # A namespace's description stands once, before that of its first tool.
-    if within and within.description and within.tools[0].get("name") == definition.name:
-        description = f"{within.name}.*: {within.description}\n\n{description or ''}".rstrip()
+    if preface:
+        description = f"{preface}\n\n{description or ''}".rstrip()
     if target.kind != "custom":
         return Tool(name, description, definition.parameters, definition.strict)
     text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
