@@ -141,6 +141,8 @@ class Routes:
         exchange = Exchange.current()
         self.generator.check_room(1)
         reply = await exchange.prepare(lambda data: begin(self._read(data, kind)))
+        for each in reply.job.requests:
+            each.tenant = exchange.tenant_label(each.cache_salt)
         return await send(request, reply, self.generator.run(reply.job, reply.usage, exchange))
 
     def _begin_completion(self, body: CompletionBody) -> Reply:

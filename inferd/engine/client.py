@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Self
 
 import msgspec
@@ -21,6 +21,7 @@ from inferd.engine.lifeline import BEAT, link_address
 from inferd.engine.messages import (
     Answer,
     EngineInfo,
+    Forgot,
     FromEngine,
     Output,
     Outputs,
@@ -33,6 +34,7 @@ from inferd.engine.messages import (
     encode_to_engine,
 )
 from inferd.errors import StartupError
+from kvd.scope import Scope
 
 ENGINE_MODULE = "inferd.engine"
 SHUTDOWN_TIMEOUT_S = 20.0
@@ -54,6 +56,8 @@ class EngineClient:
         loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[str] = loop.create_future()
         self._ready: asyncio.Future[EngineInfo] = loop.create_future()
+        self.on_forget: list[Callable[[Scope], None]] = []
+        """Called on the loop when kvd erases a scope."""
         self._process = process
         self._link = link
         self._lifeline = lifeline
@@ -180,6 +184,9 @@ class EngineClient:
                             queue.put_nowait(output)
                 case Stats() as stats:
                     self._stats = stats
+                case Forgot(scope):
+                    for listener in self.on_forget:
+                        listener(scope)
                 case Answer(call):
                     if (answer := self._calls.get(call)) and not answer.done():
                         answer.set_result(None)

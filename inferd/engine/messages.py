@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from inferd.text.grammars.grammar import Grammar
+from kvd.scope import Scope
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 300
@@ -44,6 +45,8 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     stop_token_ids: list[int] = []
     """Includes the end-of-sequence ids, unless those are ignored."""
     cache_salt: str = ""
+    tenant: int | None = None
+    """A label from `kvd.tenants`, by which its blocks can be evicted. None makes the salt its tenant."""
     resume_points: list[int] | None = None
     """Prompt lengths that later prompts are likely to share, such as the start of the generation prompt.
     A snapshot is kept at the last block boundary at or before each. None means the prompt's end."""
@@ -143,6 +146,12 @@ class Answer(msgspec.Struct, tag=True):
     call: int
 
 
+class Forgot(msgspec.Struct, tag=True):
+    """kvd is erasing this scope, so what the server keeps of such requests should go too."""
+
+    scope: Scope
+
+
 class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
     """The engine's first message: it is ready."""
 
@@ -153,7 +162,7 @@ class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
 
 
 ToEngine = Request | Stop | ResetPrefixCache | Shutdown
-FromEngine = Outputs | Stats | Answer | EngineInfo
+FromEngine = Forgot | Outputs | Stats | Answer | EngineInfo
 
 encode_to_engine = msgspec.msgpack.Encoder(enc_hook=array.tobytes).encode
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=lambda _, data: packed(data)).decode

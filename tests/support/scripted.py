@@ -47,6 +47,7 @@ class ScriptedEngine:
         self.kept = {}
         """What each request that was stopped from outside kept."""
         self.running = set()
+        self.on_forget = []
 
     async def generate(self, request):
         self.requests.append(request)

@@ -20,6 +20,7 @@ from inferd.api.gate.workers import Workers
 from inferd.api.monitoring.timeline import Timeline
 from inferd.text.effort import effort
 from inferd.text.errors import InputError
+from kvd.tenants import tenant_label
 
 MAX_BODY_BYTES = 16 << 20
 UPLOADS_BYTES = 256 << 20
@@ -79,6 +80,10 @@ class Exchange:
     def salt(self, cache_salt: str | None) -> str:
         """Only requests for which this is equal may share anything that is cached."""
         return self.caller.secret + (cache_salt or "")
+
+    def tenant_label(self, salt: str) -> int:
+        """For a result of `salt`. `kvd evict --tenant` then takes the key or the cache_salt as it was sent."""
+        return tenant_label(self.tenant, salt.removeprefix(self.caller.secret))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
