@@ -250,6 +250,31 @@ class Supersede(Message):
     keys: bytes  # [n, 16]
 
 
+class Watch(Message):
+    """Ask what has entered and left RAM and the disk, of this client's groups. Answered at once by `Changed`.
+
+    Pass on both fields of the last answer. Without `since`, or with one that is too old, a listing begins.
+    """
+
+    since: Count | None = None
+    listing: Count | None = None
+
+
+class Change(msgspec.Struct):
+    group: int
+    tier: int
+    present: bool
+    keys: bytes  # [n, 16]
+
+
+class Changed(Message):
+    changes: list[Change]  # in the order of time; a listing names what is present
+    since: int
+    listing: int | None  # where the listing goes on
+    is_reset: bool  # a listing begins, so what the client knew is void
+    is_current: bool  # neither changes nor a listing wait to be asked for
+
+
 class Touch(Message):
     """Count these objects as used, without a lookup. Answered by `Ok`.
 
@@ -469,7 +494,9 @@ class Verified(Message):
     total: int  # objects in the whole scrub, for a progress bar
 
 
-EngineRequest = Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch | Forgotten
+EngineRequest = (
+    Hello | Ping | Lookup | Fetch | Release | Reserve | Commit | Invalid | Supersede | Touch | Watch | Forgotten
+)
 AdminRequest = (
     GetStatus
     | ReadTraffic
@@ -493,6 +520,7 @@ Reply = (
     | Fetched
     | Reserved
     | Committed
+    | Changed
     | Status
     | Traffic
     | Namespaces

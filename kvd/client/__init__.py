@@ -2,6 +2,7 @@
 
 from kvd.client.client import Client
 from kvd.client.columns import Columns, Item
+from kvd.client.feed import Feed
 from kvd.client.forgetting import Forgetting
 from kvd.client.groups import Group
 from kvd.client.index import Index
@@ -23,6 +24,7 @@ __all__ = [
     "UNLABELLED",
     "Client",
     "Columns",
+    "Feed",
     "Forgetting",
     "Group",
     "GroupRule",

@@ -17,6 +17,7 @@ from kvd import protocol
 from kvd.client.attachment import Attachment
 from kvd.client.connection import Connection
 from kvd.client.copying.job import Copier
+from kvd.client.feed import Feed
 from kvd.client.forgetting import Forgetting, OnForget
 from kvd.client.groups import check_window, count_keys
 from kvd.client.match import Match
@@ -176,6 +177,10 @@ class Index:
             raise ValueError(f"a key has {KEY_BYTES} bytes")
         for number, batch in self._batches({group: b"".join(keys)}):
             self._tell(protocol.Supersede(number, batch))
+
+    def watch(self) -> Feed:
+        """Follow which objects of these groups enter and leave RAM and the disk, whoever stores them."""
+        return Feed(self._attachment, self._names)
 
     def close(self) -> None:
         """Detach. All futures are done afterwards."""

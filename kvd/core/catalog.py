@@ -1,6 +1,6 @@
 """The objects of one tier, as columns with one row each. Rows are int64 arrays, keys uint64 [n, 2]."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -65,6 +65,7 @@ class Catalog:
         self.group_resumes = np.zeros(0, bool)
         self._group_ids: dict[bytes, int] = {}
         self.numbers = RowNumbers()
+        self.on_change: Callable[[np.ndarray, bool], None] | None = None  # gets rows that become visible, or hidden
         # Resume points are few and are looked for at every block, so they have a table that fits the processor's cache.
         self._indexes = KeyIndex(), KeyIndex()
 
@@ -167,6 +168,8 @@ class Catalog:
         for index, members in self._by_index(rows):
             won[members] = index.insert(self.key, rows[members])
         self.state[rows[won]] = VISIBLE
+        if self.on_change:
+            self.on_change(rows[won], True)
         return won
 
     def hide(self, rows: np.ndarray) -> None:
@@ -175,6 +178,8 @@ class Catalog:
         for index, members in self._by_index(visible):
             index.remove(self.key, visible[members])
         self.state[rows] = HIDDEN
+        if self.on_change:
+            self.on_change(visible, False)
 
     def remove(self, rows: np.ndarray) -> None:
         """The rows must be distinct and hidden."""

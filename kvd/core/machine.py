@@ -17,6 +17,7 @@ from kvd import protocol
 from kvd.core import tier as events
 from kvd.core.columns import NO_ROWS
 from kvd.core.eviction import Eviction
+from kvd.core.feed import Feed
 from kvd.core.forgetting.bans import Bans
 from kvd.core.ram.namespaces import Namespaces
 from kvd.core.ram.store import RamStore
@@ -71,6 +72,8 @@ class Machine:
         self.survivors: dict[int, int] = {}  # the last daemon's clients that have not said Hello, with their teams
         self._holders: list[Eviction | events.Tier] = [store.eviction, *tiers]
         self._promotions = Promotions(store, self.levels, self.bans, self.tickets)
+        lower = {tier.code: tier.catalog for tier in tiers if tier.catalog is not None}
+        self._feed = Feed({protocol.RAM: store.catalog} | lower)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._lease_timeout_s = lease_timeout_s
         self._chores_s = self._ranking_s = 0.0
@@ -199,6 +202,8 @@ class Machine:
                     holder.supersede(keys)
             case protocol.Forgotten():
                 self.bans.confirm(session.client, request.notice)
+            case protocol.Watch():
+                reply = self._feed.answer(session, request)
             case protocol.Touch():
                 self._touch(session.group(request.group), request)
         self.traffic.note(self.now_s, session, request)

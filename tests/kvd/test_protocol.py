@@ -20,6 +20,7 @@ REQUESTS = [
     protocol.Lookup(CHAIN, [[(0, 1)], []]),
     protocol.Lookup(chains=[CHAIN, 0], loose=[b"", KEYS[0]], lease=False),
     protocol.Touch(1, CHAIN, 1.5),
+    protocol.Watch(0, 1),
     protocol.Fetch(0, CHAIN),
     reserve_request(0, KEYS, [0, 1, 2]),
     reserve_request(1, KEYS, [2]),
