@@ -99,7 +99,7 @@ def _work(folder, name, newest_tenant):
     rng, kept, churn = random.Random(name), Cache(folder / "kvd", "kept"), Cache(folder / "kvd", "churn", notices.put)
     tenants, kept_for, lease = set(), 0, None
     for turn in itertools.count():
-        time.sleep(0.003)
+        time.sleep(0.01)
         while not notices.empty():
             notice = notices.get()
             tenants = {tenant for tenant in tenants if not notice.covers(_label(tenant))}
@@ -160,6 +160,7 @@ class Storm:
         )
         self.outcome, self.evicted, self.workers = Outcome(), set(), []
         self.newest_tenant, self._names = _processes.RawValue("q", 1), itertools.count()
+        self._pool, self._buffer = None, np.empty(1 << 17, np.uint64)
         self.daemon = self._start(_serve, self.settings)
 
     def _start(self, target, *arguments):
@@ -178,7 +179,7 @@ class Storm:
     def until(self, request, expected, condition=lambda reply: True):
         def answered():
             assert all(each.is_alive() for each in (self.daemon, *self.workers)), (self.folder / "errors").read_text()
-            time.sleep(0.01)
+            time.sleep(0.03)
             return reply if (reply := self.ask(request, expected)) and condition(reply) else None
 
         return wait_until(answered, _PATIENCE_S)
@@ -198,13 +199,14 @@ class Storm:
         return cache
 
     def tenants_in_files(self):
-        found = set()
-        for path in [*self.settings.directory.glob("segment-*"), *self.settings.disks[0].path.glob("kvd-data-*")]:
-            with path.open("rb") as file:
+        if self._pool is None:
+            self._pool = [np.memmap(path, np.uint64, "r") for path in self.settings.directory.glob("segment-*")]
+        found = set().union(*map(_marked_tenants, self._pool))
+        for path in self.settings.disks[0].path.glob("kvd-data-*"):
+            with path.open("rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                while data := file.read(8 << 20):
-                    pages = np.frombuffer(data, np.uint64).reshape(-1, PAGE_BYTES // 8)
-                    found.update(pages[pages[:, 0] == _MARK, 1].tolist())
+                while size_bytes := file.readinto(self._buffer):
+                    found |= _marked_tenants(self._buffer[: size_bytes // 8])
         return found
 
     def audit(self):
@@ -285,6 +287,11 @@ class Storm:
     def close(self):
         for process in (*self.workers, self.daemon):
             _kill(process)
+
+
+def _marked_tenants(words):
+    pages = words.reshape(-1, PAGE_BYTES // 8)
+    return set(pages[pages[:, 0] == _MARK, 1].tolist())
 
 
 def _kill(process):
