@@ -52,7 +52,7 @@ class Estimator:
         estimate, tokens, keys = self.estimate, asked.model.block_tokens, split_keys(asked.chain)
         for request, (first, since_s) in list(self._gathering.items()):
             if asked.time_s - since_s > _GATHER_S or keys[first : first + 1] == request.keys[first : first + 1]:
-                self._store(request, len(request.keys), None)
+                self._store(request, len(request.keys), {})
         for shadow, what_if in zip(self._shadows, estimate.what_ifs, strict=True):
             what_if.hit_tokens += shadow.serve(asked) * tokens
         estimate.lookup_tokens += len(keys) * tokens
@@ -74,6 +74,7 @@ class Estimator:
 
     def _offer(self, event: Noted, keys: list[bytes], parents: list[bytes]) -> None:
         followed = set(parents) if event.kind == "window" else ()  # A window's snapshot stands at its last block.
+        snapshots: dict[_Request, dict[int, int]] = defaultdict(dict)
         for key, parent, priority in zip(keys, parents, event.priorities, strict=True):
             if key not in self._places and parent in self._places:
                 self._extend(*self._places[parent], key, event.time_s)
@@ -85,7 +86,9 @@ class Estimator:
                 computed_tokens = (end - asked.hit_blocks) * asked.model.block_tokens
                 self._savings[asked.model.namespace].computed(computed_tokens, event.time_s - asked.time_s)
             if event.kind in ("state", "window") and key not in followed:
-                self._store(request, end, priority)
+                snapshots[request][end] = priority
+        for request, priorities in snapshots.items():
+            self._store(request, max(priorities), priorities)
 
     def _extend(self, request: _Request, end: int, key: bytes, now_s: float) -> None:
         if end == len(request.keys) < protocol.MAX_CHAIN_BLOCKS:
@@ -94,10 +97,10 @@ class Estimator:
             self._places[key] = request, end + 1
             self._gathering.setdefault(request, (end, now_s))
 
-    def _store(self, request: _Request, end: int, snapshot_priority: int | None) -> None:
+    def _store(self, request: _Request, end: int, snapshots: dict[int, int]) -> None:
         chain = as_keys(b"".join(request.keys[:end]))
         for shadow in self._shadows:
-            shadow.offer(request.asked.model, chain, snapshot_priority)
+            shadow.offer(request.asked.model, chain, snapshots)
         if end == len(request.keys):
             self._gathering.pop(request, None)
 

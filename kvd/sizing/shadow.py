@@ -42,11 +42,12 @@ class Shadow:
         self._store(model, chain, ends, held, {end: 1 for end in snapshots if end > resumed})
         return resumed
 
-    def offer(self, model: Model, chain: np.ndarray, snapshot_priority: int | None) -> None:
-        """Stores a chain, and with a priority also a snapshot at its end."""
+    def offer(self, model: Model, chain: np.ndarray, snapshots: dict[int, int]) -> None:
+        """Stores a chain, and the snapshots with these positions and priorities."""
         held = self._catalog.find(chain, False) >= 0
-        snapshots = {} if snapshot_priority is None else {len(chain): snapshot_priority}
-        self._store(model, chain, self._ends(model, held), held, snapshots)
+        ends = self._ends(model, held)
+        ends[[end - 1 for end in snapshots]] = True
+        self._store(model, chain, ends, held, snapshots)
 
     def touch(self, keys: np.ndarray, snapshots: bool) -> None:
         keys = _snapshot_keys(keys) if snapshots else keys
@@ -82,21 +83,29 @@ class Shadow:
             groups = {size: self._group(model, size * model.block_bytes, False) for size in set(sizes)}
             # For eviction, block 0 is what needs no parent.
             positions = np.where(new > 0, lasts[new], 0)
-            self._add(chain[lasts[new]], chain[lasts[new - 1]], np.array([groups[size] for size in sizes]), positions)
-        for end, priority in snapshots.items():
-            key, group = _snapshot_keys(chain[end - 1 : end]), self._group(model, model.snapshot_bytes, True)
-            # Eviction weighs a snapshot against its position times the size of the span that it hangs on.
-            span_units = self._catalog.pages(self._catalog.find(chain[end - 1 : end], False))[0]
-            position = max(round(end * model.block_bytes / self._unit_bytes / span_units) - 1, 0)
-            self._add(key, key, group, position, priority)
+            self._add(
+                chain[lasts[new]], chain[lasts[new - 1]], np.array([groups[size] for size in sizes]), positions, 0
+            )
         catalog = self._catalog
+        if snapshots:
+            places = np.array([*snapshots])
+            # Eviction weighs a snapshot against its position times the size of the span that it hangs on.
+            span_bytes = catalog.pages(catalog.find(chain[places - 1], False)) * self._unit_bytes
+            positions = np.maximum(np.round(places * model.block_bytes / span_bytes) - 1, 0)
+            keys, group = _snapshot_keys(chain[places - 1]), self._group(model, model.snapshot_bytes, True)
+            self._add(keys, keys, group, positions, np.array([*snapshots.values()]))
         while (excess := int(catalog.group_rows @ catalog.group_pages) - self._capacity_units) > 0:
             victims = self._eviction.victims(excess)
             catalog.hide(victims)
             catalog.remove(victims)
 
     def _add(
-        self, keys: np.ndarray, parents: np.ndarray, group: np.ndarray | int, block: np.ndarray | int, priority: int = 0
+        self,
+        keys: np.ndarray,
+        parents: np.ndarray,
+        group: np.ndarray | int,
+        block: np.ndarray,
+        priority: np.ndarray | int,
     ) -> None:
         rows = self._catalog.add(len(keys), key=keys, parent=parents, group=group, block=block, priority=priority)
         won = self._catalog.publish(rows)
