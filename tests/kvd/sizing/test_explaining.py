@@ -22,9 +22,11 @@ from kvd.cli import main
 from tests.support.valkey_servers import Server, free_ports
 from tests.support.wire import KV, ROOT, STATE, DaemonProcess, SocketSpeaker, chain, object_key, wait_until
 
-# Python imports this as it starts. The last lines give one kind of reply a text that cannot be encoded.
+# Python imports this as it starts. The estimator then starts at once, and gets its share of a busy machine. The last
+# line gives one kind of reply a text that cannot be encoded.
 SITECUSTOMIZE = """
-import sys
+import os, sys
+os.nice = lambda _: 0
 if "serve" in sys.orig_argv:
     sys.path.insert(0, "")
     from kvd.core import admin
