@@ -4,17 +4,16 @@ Launch with `launch_pdl=overlaps(device)`, and call `follow_previous_kernel` bef
 kernel reads or writes.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from inferd_kernels.card import card_of
 
-@cache
+
 def overlaps(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return card_of(device).overlaps_launches
 
 
 @triton.jit

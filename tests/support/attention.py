@@ -57,7 +57,7 @@ class Sequences:
         if self.device == "cuda":
             return PagedAttention(*arguments, backend)
         from inferd_kernels.attention.gpu.backend import GpuAttention
-        from inferd_kernels.attention.gpu.tiling import Card
+        from inferd_kernels.card import Card
 
         return GpuAttention(*arguments, backend, Card(8, (9, 0) if backend == "auto" else (8, 6)))
 

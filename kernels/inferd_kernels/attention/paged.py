@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from inferd_kernels.attention.gpu.blocks import cudnn_scratch_bytes
+from inferd_kernels.attention.gpu.blocks import segmented_scratch_bytes
 from inferd_kernels.attention.gpu.flashinfer import flashinfer_scratch_bytes
-from inferd_kernels.attention.gpu.tiling import Card, triton_scratch_bytes
+from inferd_kernels.attention.gpu.tiling import triton_scratch_bytes
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
 from inferd_kernels.attention.plain import PlainAttention
+from inferd_kernels.card import card_of
 
 if TYPE_CHECKING:
     from inferd_kernels.attention.gpu.backend import GpuAttention
@@ -39,7 +40,7 @@ class PagedAttention:
         if cache.is_cuda:
             from inferd_kernels.attention.gpu import backend as gpu  # Imports Triton, which a CPU install lacks.
 
-            self._backend = gpu.GpuAttention(shape, limits, cache, table, dtype, backend, Card.of(cache.device))
+            self._backend = gpu.GpuAttention(shape, limits, cache, table, dtype, backend, card_of(cache.device))
         else:
             self._backend = PlainAttention(shape, cache, table)
 
@@ -53,7 +54,7 @@ class PagedAttention:
         """The most GPU memory that an instance takes, kept or transient, beyond q and the output."""
         return (
             triton_scratch_bytes(shape, limits, dtype)
-            + cudnn_scratch_bytes(shape, limits, dtype)
+            + segmented_scratch_bytes(shape, limits, dtype)
             + flashinfer_scratch_bytes(shape, limits)
         )
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from inferd_kernels.card import card_of
 from inferd_kernels.fused import gated_rms_norm
 from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history, store_history, unit_rows
 from inferd_kernels.gdn.interface import CHUNK_TOKENS, GdnSequence, GdnShape, GdnStep, GdnWeights
@@ -213,8 +214,7 @@ class ChunkedPrefill(GdnStep):
         tables = (_staged(table, conv.device).to(conv.device, non_blocking=True) for table in _tables(sequences))
         self._sequences, self._chunks, self._saves = tables
         self._sequence_count, self._chunk_count = len(sequences), len(self._chunks) // 2
-        # A third chunk in flight takes Hopper's shared memory.
-        self._stages = 2 if conv.is_cuda and torch.cuda.get_device_capability(conv.device)[0] != 9 else 3
+        self._stages = card_of(conv.device).scan_stages
 
     def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
         heads = (len(z), self._shape.value_heads, self._shape.value_dim)

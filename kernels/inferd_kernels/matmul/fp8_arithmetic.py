@@ -3,14 +3,13 @@
 cuBLAS takes a scale for each group of 128 activations. Our kernels take one for each row, applied after their loop.
 """
 
-from functools import cache
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from inferd_kernels.card import card_of
 from inferd_kernels.matmul.layout import FP8_GROUP
 from inferd_kernels.matmul.weights import FP8_MAX, Fp8
 
@@ -55,15 +54,9 @@ def round_to_fp8(x: Tensor, group: int | None = None, padding_rows: int = 0) -> 
     return out, scales
 
 
-@cache
-def _cublas_has_block_scales(device: torch.device) -> bool:
-    version = tuple(int(part) for part in (torch.version.cuda or "0").split("."))
-    return torch.cuda.get_device_capability(device) == (9, 0) and version >= (12, 9)
-
-
 def suits_cublas(weight: Fp8) -> bool:
     whole_blocks = weight.block_outputs == weight.block_inputs == FP8_GROUP and weight.outputs % FP8_GROUP == 0
-    return whole_blocks and _cublas_has_block_scales(weight.values.device)
+    return whole_blocks and card_of(weight.values.device).cublas_has_block_scales
 
 
 def cublas_linear(x: Tensor, weight: Fp8) -> Tensor:

@@ -3,12 +3,12 @@
 The product alone is as fast as cuBLAS's. It saves writing both halves to memory and reading them again.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from inferd_kernels.card import card_of
 from inferd_kernels.matmul import LONG_CHUNK_ROWS
 from inferd_kernels.matmul.plain import Activation
 from inferd_kernels.matmul.product import activate
@@ -57,8 +57,7 @@ def suits(x: Tensor, gate_up: Tensor) -> bool:
         and x.dtype.itemsize == 2
         and (width | inputs | x.stride(0)) % 8 == (x.data_ptr() | gate_up.data_ptr()) % 16 == 0
         and gate_up.is_contiguous()
-        and x.is_cuda
-        and torch.cuda.get_device_capability(x.device)[0] == 9
+        and card_of(x.device).fuses_long_gates
     )
 
 

@@ -1,12 +1,12 @@
 """How a weight is described to the Triton kernels, and how a launch is cut into programs."""
 
 import os
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from inferd_kernels.card import card_of
 from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
 
 FP8_GROUP = 128
@@ -40,6 +40,8 @@ class Tiling(NamedTuple):
     stages: int = 1
     prefetch_bytes: int = 0
     """How much of each output's weights is fetched into L2 while the previous kernel still runs."""
+    splits: int = 1
+    """Programs that share the same outputs, each with an equal run of the inputs."""
 
 
 def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
@@ -64,13 +66,8 @@ def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
     return (values, weight.scales.view(torch.int8), weight.output_scales), Layout("nvfp4", *sizes, *blocks)
 
 
-@cache
-def _has_fp8_units(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-
-
 def allows_fp8_arithmetic(x: Tensor, layout: Layout) -> bool:
     """Whether this product may round its activations to FP8. Otherwise it runs weight-only."""
     whole_groups = layout.kind == "fp8" and layout.block_inputs % FP8_GROUP == 0 and layout.inputs % FP8_GROUP == 0
     forbidden = os.environ.get("INFERD_FP8_WEIGHT_ONLY", "0") not in ("", "0")
-    return whole_groups and x.dtype == torch.bfloat16 and not forbidden and _has_fp8_units(x.device)
+    return whole_groups and x.dtype == torch.bfloat16 and not forbidden and card_of(x.device).native_fp8

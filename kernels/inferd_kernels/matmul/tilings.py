@@ -1,11 +1,9 @@
 """The tile sizes for each product, from measurements on an H100 (benchmarks/kernels/matmul.py)."""
 
-from functools import cache
-
 import torch
 from triton import next_power_of_2
-from triton.runtime import driver
 
+from inferd_kernels.card import card_of
 from inferd_kernels.matmul.layout import FP8_GROUP, Layout, Tiling
 
 FEW_ROWS = 64
@@ -27,13 +25,6 @@ def tile_words(layout: Layout, dense_words: int) -> int:
     return dense_words
 
 
-@cache
-def _shared_memory_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 99 << 10  # An RTX 3090's, for Triton's interpreter.
-    return driver.active.utils.get_device_properties(device.index or 0)["max_shared_mem"]
-
-
 def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:
     """Shrinks a tensor-core tiling to the device's shared memory, of which an RTX 3090 has under half an H100's."""
     if dtype == torch.float32:
@@ -41,7 +32,10 @@ def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.dev
         return Tiling(min(tiling.rows, 16), 32, min(tiling.words, 64))
     weight_bytes = tiling.outputs * tiling.words * (1 if layout.kind == "fp8" else 2)
     row_bytes = (layout.span or tiling.words) * (1 if fp8 else 2)
-    room = _shared_memory_bytes(device) - 2048
+    card = card_of(device)
+    room = card.shared_bytes - 2048
+    if layout.span:
+        tiling = tiling._replace(rows=min(tiling.rows, card.most_four_bit_rows))
     if 2 * (weight_bytes + tiling.rows * row_bytes) > room:
         tiling = tiling._replace(rows=tiling.rows // 2)
     return tiling._replace(stages=min(tiling.stages, room // (weight_bytes + tiling.rows * row_bytes)))

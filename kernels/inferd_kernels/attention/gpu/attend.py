@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from inferd_kernels.attention.gpu.fp8 import from_page
-from inferd_kernels.attention.gpu.tiling import Card, padded_dim
+from inferd_kernels.attention.gpu.tiling import padded_dim
 from inferd_kernels.attention.gpu.work import MERGE_FIELDS, PIECE_FIELDS, Work
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionShape
+from inferd_kernels.card import Card
 from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
 _PAGE = tl.constexpr(PAGE_TOKENS)

@@ -6,32 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from inferd_kernels.attention.interface import AttentionLimits, AttentionShape
+from inferd_kernels.card import MAX_MULTIPROCESSORS, Card
 
 # Keys are split so that the pieces fill the GPU a whole number of times. More waves even out unequal sequences, and
 # a wave is added only while each piece keeps this many pages.
 MAX_WAVES = 4
 WAVE_PAGES = 32
-MAX_MULTIPROCESSORS = 192
-
-
-@dataclass(frozen=True)
-class Card:
-    multiprocessors: int = MAX_MULTIPROCESSORS
-    capability: tuple[int, int] = (9, 0)
-
-    @staticmethod
-    def of(device: torch.device) -> "Card":
-        properties = torch.cuda.get_device_properties(device)
-        return Card(min(properties.multi_processor_count, MAX_MULTIPROCESSORS), (properties.major, properties.minor))
-
-    @property
-    def roomy(self) -> bool:
-        """Whether a program may have 227 KiB of shared memory. Every other card from Ampere on gives at least 99."""
-        return self.capability[0] in (9, 10)
-
-    @property
-    def native_fp8(self) -> bool:
-        return self.capability >= (8, 9)
 
 
 @dataclass(frozen=True)
@@ -66,7 +46,7 @@ def decode_tiling(shape: AttentionShape, dtype: torch.dtype, fp8: bool, card: Ca
     if dtype == torch.float32:
         return _float32_tiling(dim)
     rows = 16 if query_len * shape.group <= 16 else 32
-    if not card.roomy:
+    if not card.has_large_tiles:
         return Tiling(rows, min(64, 8192 // dim), dim, 4, 3, 1)
     keys = min(64, 16384 // dim)
     if fp8:
@@ -80,7 +60,7 @@ def prefill_tiling(shape: AttentionShape, dtype: torch.dtype, card: Card, tokens
     dim = padded_dim(shape)
     if dtype == torch.float32:
         return _float32_tiling(dim)
-    if not card.roomy:
+    if not card.has_large_tiles:
         return Tiling(64 if dim <= 256 else 32, min(64, 8192 // dim), min(dim, 256), 4, 2, 1)
     # A window has too few keys to split well, so a short step fills the GPU with smaller tiles.
     small = Tiling(64, 64, 256, 4, 3, 1)
