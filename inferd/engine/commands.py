@@ -76,6 +76,8 @@ class StepResult:
     finite: list[bool]
     logprobs: list[list[Logprobs]]
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)
+    seconds: float = 0.0
+    """How long the step took on the device, or 0 if it also waited for its masks."""
 
 
 class Lookup(msgspec.Struct, tag=True):

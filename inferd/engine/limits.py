@@ -50,9 +50,12 @@ class Limits:
     def drafts_for(self, seqs: int) -> int:
         return max(0, min(self.max_drafts, VERIFIED_TOKENS // self.batch_size_for(seqs) - 1))
 
+    def decode_tokens(self, size: int) -> int:
+        return size * (self.drafts_for(size) + 1)
+
     @property
     def max_decode_tokens(self) -> int:
-        return max(size * (self.drafts_for(size) + 1) for size in self.batch_sizes)
+        return max(map(self.decode_tokens, self.batch_sizes))
 
     @property
     def max_drafting_seqs(self) -> int:

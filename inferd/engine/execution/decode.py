@@ -38,8 +38,6 @@ class Decoder:
         self._drafts = torch.zeros(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._outputs = torch.zeros(limits.max_decode_tokens + 2 * limits.max_seqs, dtype=torch.int32, device=device)
         self._logits = torch.empty(limits.max_decode_tokens, space.plan.spec.vocab_size, device=device)
-        self.chunk_logits = torch.empty(1, space.plan.spec.vocab_size, device=device)
-        """Of the last token of the chunk that the batch last rode with."""
         self._counting = torch.arange(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
@@ -85,19 +83,25 @@ class Decoder:
         self._run(self._accept, step)
         return Pending(*self.report(step))
 
-    def ride(self, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, last: torch.Tensor) -> torch.Tensor:
-        """Verifies and accepts in one forward pass with a chunk, and returns the chunk's hidden states.
+    def forward_with(
+        self, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, ends: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A forward pass over chunks of prompts: their hidden states, and the logits of the rows `ends` among them.
 
-        It follows `draft`, and may be captured in a graph. `last` [1] is the row of the chunk's last token.
+        Unless `size` is 0, it follows `draft`, and that batch is verified and accepted in the same pass. It may be
+        captured in a graph.
         """
         model = self._space.model
+        if not size:
+            hidden = model.forward(tokens, batch)
+            return hidden, model.logits(hidden[ends]) if len(ends) else hidden[:0]
         starts, own_tokens, own_batch = self._to_verify(size, drafts)
         hidden = model.forward(torch.cat([tokens, own_tokens]), mix(batch, own_batch))
         own_hidden = hidden[len(tokens) :]
-        logits = model.logits(torch.cat([own_hidden, hidden[last]]))
-        self._logits[: len(own_tokens)], self.chunk_logits[:] = logits[:-1], logits[-1:]
+        logits = model.logits(torch.cat([own_hidden, hidden[ends]]))
+        self._logits[: len(own_tokens)] = logits[: len(own_tokens)]
         self._accept_pass(size, drafts, _Pass(starts, own_tokens, own_hidden.view(size, drafts + 1, -1), own_batch))
-        return hidden[: len(tokens)]
+        return hidden[: len(tokens)], logits[len(own_tokens) :].clone()
 
     def report(self, step: Decode) -> Report[StepResult]:
         """Of the step that was last accepted."""
@@ -141,8 +145,7 @@ class Decoder:
             # Entry 0 has no hidden state before it.
             batch = Batch(positions, {name: attention.decode(rows, positions, 1, first_key=1)}, None)
             hidden = space.model.mtp.forward(token, hidden, batch)
-            token = space.model.logits(hidden).argmax(-1).int()
-            space.agree(token)
+            token = space.model.vocabulary.likeliest(hidden)
             self._drafts_of(size, drafts)[:, index] = token
 
     def _to_verify(self, size: int, drafts: int) -> tuple[torch.Tensor, torch.Tensor, Batch]:

@@ -1,4 +1,4 @@
-"""One forward pass over chunks of prompts, and over the running sequences that ride with a lone one."""
+"""One forward pass over chunks of prompts, and over the running sequences that ride with them."""
 
 import itertools
 
@@ -33,28 +33,23 @@ def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[
         np.concatenate([np.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]),
         np.repeat(np.arange(len(chunks)), lengths),
     )
+    sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
     if graph := next((graph for graph in graphs if graph.takes(step)), None):
-        hidden = graph.forward(chunks[0])
+        hidden, logits = graph.forward(chunks[0])
     else:
         gdn = space.gdn.prefill([gdn_sequence(chunk) for chunk in chunks]) if space.gdn else None
         groups = [index for index in space.attention if index != space.drafts_group]
         batch = Batch(positions, _attention(space, step, groups), gdn)
-        if riders:
-            (last,) = space.upload([len(tokens) - 1])
-            hidden = decoder.ride(decoder.size_of(riders), riders.drafts, tokens, batch, last)
-        elif space.drafts_group is not None or any(chunk.samples or chunk.scored for chunk in chunks):
-            hidden = space.model.forward(tokens, batch)
+        if riders or sampling or space.drafts_group is not None or any(chunk.scored for chunk in chunks):
+            size, drafts = (decoder.size_of(riders), riders.drafts) if riders else (0, 0)
+            (ends,) = space.upload([firsts[index + 1] - 1 for index in sampling])
+            hidden, logits = decoder.forward_with(size, drafts, tokens, batch, ends)
         else:  # Nobody needs the hidden states; this stands in for them only in the check below.
             hidden = space.model.fill_cache(tokens, batch)
 
     sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
     tensors = {"finite": sums.isfinite()}
-    sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
     if sampling:
-        if riders:
-            logits = decoder.chunk_logits
-        else:
-            logits = space.model.logits(hidden[space.upload([firsts[index + 1] - 1 for index in sampling])[0]])
         tensors |= _sample(space, step, logits)
     for index, chunk in enumerate(chunks):
         if chunk.scored:

@@ -27,7 +27,7 @@ class ShortPrefill:
         decoder.clear()
         self._forward()
         with pool.capture() as self._graph:
-            self._hidden = self._forward()
+            self._hidden, self._logits = self._forward()
 
     def takes(self, step: Prefill) -> bool:
         if len(step.chunks) > 1 or (step.riders.size if step.riders else 0) != self._riders:
@@ -36,11 +36,11 @@ class ShortPrefill:
         within_table = chunk.start + self._size <= self._space.plan.limits.max_blocks * BLOCK_TOKENS
         return len(chunk.tokens) <= self._size and chunk.start % BLOCK_TOKENS == 0 and within_table
 
-    def forward(self, chunk: Chunk) -> torch.Tensor:
-        """The hidden states are good until the next graph runs."""
+    def forward(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor]:
+        """The hidden states and the last one's logits, which are good until the next graph runs."""
         self._assign(chunk)
         self._graph.replay()
-        return self._hidden[: len(chunk.tokens)]
+        return self._hidden[: len(chunk.tokens)], self._logits
 
     def _assign(self, chunk: Chunk) -> None:
         tokens = np.resize(chunk.tokens, self._size)
@@ -50,14 +50,12 @@ class ShortPrefill:
         if self._gdn:
             self._gdn.assign(gdn_sequence(chunk))
 
-    def _forward(self) -> torch.Tensor:
+    def _forward(self) -> tuple[torch.Tensor, torch.Tensor]:
         space, (tokens, positions, rows, last) = self._space, self._inputs
         attention = {
             space.plan.spec.groups[index].name: paged.padded_prefill(rows[:1], positions[:1], last[:1], self._size)
             for index, paged in space.attention.items()
             if index != space.drafts_group
         }
-        batch = Batch(positions, attention, self._gdn)
-        if self._riders:
-            return self._decoder.ride(self._riders, space.plan.limits.drafts_for(self._riders), tokens, batch, last[:1])
-        return space.model.forward(tokens, batch)
+        batch, drafts = Batch(positions, attention, self._gdn), space.plan.limits.drafts_for(self._riders)
+        return self._decoder.forward_with(self._riders, drafts, tokens, batch, last[:1])

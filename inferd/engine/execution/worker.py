@@ -13,7 +13,7 @@ from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.offload import Offload, kvd_groups
 from inferd.engine.execution.place import Place, ranks_share_a_gpu, usable_bytes
 from inferd.engine.execution.prefill import run_prefill
-from inferd.engine.execution.results import Pending
+from inferd.engine.execution.results import Pending, Stopwatch
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.storage import LAYOUT_VERSION
 from inferd.engine.execution.warm_up import warm_up
@@ -55,11 +55,14 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, step: Prefill | Decode) -> Pending[StepResult]:
+        stopwatch = Stopwatch(self.space.device)
         if isinstance(step, Prefill):
-            return self._launched(step, run_prefill(self.space, self.decoder, step, self._short_prefills))
-        self.decoder.draft(step)
-        self.decoder.verify(step)
-        return self._launched(step, self.decoder.accept(step, Masks()))
+            pending = run_prefill(self.space, self.decoder, step, self._short_prefills)
+        else:
+            self.decoder.draft(step)
+            self.decoder.verify(step)
+            pending = self.decoder.accept(step, Masks())
+        return self._launched(step, stopwatch.time(pending))
 
     @torch.inference_mode()
     def launch_without_masks(self, step: Decode) -> Pending[list[list[int]]]:

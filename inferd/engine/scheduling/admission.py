@@ -44,19 +44,20 @@ class Admission:
         for seq in list(itertools.islice(self.waiting, _LOOK_AHEAD)):
             if looking == len(self._free_rows):
                 return
-            hit = self._cache.find(seq, seq.tiers or [])
-            if self._awaits_twin(seq, hit):
-                self._forget_lookup(seq)
-                continue
-            demand = self._cache.demand(seq, hit)
-            if not self._fits(demand, promised):
-                self._forget_lookup(seq)
-                return
-            if seq.tiers is None and self._look_up(seq, hit):
-                looking += 1
-                promised = [sum(pair) for pair in zip(promised, demand, strict=True)]
-            else:
-                self._move_in(seq, hit)
+            if seq.lookup is None or seq.tiers is not None:
+                hit = self._cache.find(seq, seq.tiers or [])
+                if self._awaits_twin(seq, hit):
+                    self._forget_lookup(seq)
+                    continue
+                seq.demand = self._cache.demand(seq, hit)
+                if not self._make_room([sum(pair) for pair in zip(promised, seq.demand, strict=True)]):
+                    self._forget_lookup(seq)
+                    return
+                if seq.tiers is not None or not self._look_up(seq, hit):
+                    self._move_in(seq, hit)
+                    continue
+            looking += 1
+            promised = [sum(pair) for pair in zip(promised, seq.demand, strict=True)]
 
     def withdraw(self, seq: Sequence) -> None:
         """Gives up a sequence that is waiting or loading."""
@@ -78,13 +79,14 @@ class Admission:
         seq.phase = Phase.WAITING
         bisect.insort_left(self.waiting, seq, key=_PRIORITY)
 
-    def _fits(self, demand: list[int], promised: list[int]) -> bool:
-        for index, pool in enumerate(self._cache.pools):
-            # A page of room for each running sequence, or the newcomer would be preempted at once.
-            room = 0 if index == self._cache.state else len(self.running)
-            if demand[index] + promised[index] + room > pool.available:
-                if index == self._cache.state and not self._publisher.is_storing:
-                    self._publisher.free_a_state_slot(self.running)
+    def _make_room(self, demand: list[int]) -> bool:
+        """Whether the pools have so many units now. State slots are taken from replies' snapshots if need be."""
+        cache = self._cache
+        # A page of room for each running sequence, or the newcomer would be preempted at once.
+        if any(demand[index] + len(self.running) > cache.pools[index].available for index in cache.paged):
+            return False
+        while cache.state is not None and demand[cache.state] > cache.pools[cache.state].available:
+            if not self._publisher.free_a_state_slot(self.running, may_store=not self._publisher.is_storing):
                 return False
         return True
 

@@ -1,4 +1,4 @@
-"""Builds the next step from the running sequences. It is prefill, decode, or a short chunk with decoding riders."""
+"""Builds the next step from the running sequences. It is a decode, or a prefill with which the decodes ride."""
 
 from dataclasses import dataclass, field
 
@@ -7,12 +7,15 @@ import numpy as np
 from inferd.engine.commands import Chunk, Decode, Masks, Prefill
 from inferd.engine.limits import Limits
 from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.pace import Pace, Work
 from inferd.engine.scheduling.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.models.cache_groups import BLOCK_TOKENS
 
-_CUT_MULTIPLES = (2048, BLOCK_TOKENS)
-"""Where a prompt is best cut: the fastest attention kernel takes whole runs of 2,048 tokens."""
+_LONG_RUN_TOKENS = 2048
+"""Where a prompt is best cut: the fastest attention kernel takes whole runs of so many tokens."""
+_TILE_ROWS = 128
+"""Matmuls take a step's tokens so many at a time."""
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Entry:
 class Batch:
     step: Prefill | Decode
     entries: list[Entry]
+    work: Work | None = None
+    """Of a prefill step."""
 
     def masks(self, drafts: list[list[int]]) -> Masks:
         """What the grammars allow, once all earlier steps are committed.
@@ -56,6 +61,7 @@ class Batcher:
         self._cache = cache
         self._publisher = publisher
         self._running = running
+        self.pace = Pace()
         self.short_of_pages = False
         """Set when a sequence could not go on for want of a page."""
 
@@ -94,56 +100,73 @@ class Batcher:
         return self._batch(step, entries)
 
     def prefill(self, more_will_come_free: bool) -> Batch | None:
-        budget = self._limits.max_batched_tokens
+        limits = self._limits
         ready = [seq for seq in self._running if seq.phase is Phase.PREFILL]
+        if not ready:
+            return None
         # Within a priority, a hit's few tokens go ahead of a long cold prompt. Otherwise the oldest goes first.
-        ready.sort(
-            key=lambda seq: (seq.request.priority, len(seq.tokens) - seq.home.computed - seq.home.ahead > budget // 8)
-        )
-        step = Prefill(joins=[], chunks=[])
-        entries = []
+        few = limits.max_batched_tokens // 8
+        ready.sort(key=lambda seq: (seq.request.priority, len(seq.tokens) - seq.home.computed - seq.home.ahead > few))
+        decoding = self._ready_to_decode()
+        size = self._rider_size(decoding, limits.batch_sizes, limits.max_batched_tokens // 2)
+        work = Work(rider_tokens=limits.decode_tokens(size), rider_keys=_keys_read(decoding) if size else 0)
+        step, entries = Prefill(joins=[], chunks=[]), []
         for seq in ready:
-            if entry := self._chunk(seq, budget, step, more_will_come_free):
-                entries.append(entry)
-                budget -= entry.tokens
-            if not budget:
+            start = seq.home.computed + seq.home.ahead
+            room = limits.max_batched_tokens - work.tokens - work.rider_tokens
+            if decoding:
+                room = min(room, self._paced_room(work, start))
+            if room <= 0:
                 break
+            if entry := self._chunk(seq, room, step, more_will_come_free):
+                entries.append(entry)
+                work.add_chunk(start, entry.tokens)
+                if seq.snapshots.next_tail(start, len(seq.tokens)) > start + room:
+                    break
         if not entries:
             return None
         batch = self._batch(step, entries)
-        if len(entries) == 1 and (riders := self._riders(entries[0], budget)):
+        batch.work = work
+        if len(entries) == 1 and work.tokens <= max(limits.short_prefill_sizes, default=0):
+            size = self._rider_size(decoding, limits.rider_sizes, limits.max_batched_tokens - work.tokens) or size
+        if size and (riders := self._decode(decoding, size)):
             assert isinstance(riders.step, Decode)
             step.riders = riders.step
             batch.entries += riders.entries
+        else:
+            work.rider_tokens = work.rider_keys = 0
         return batch
 
-    def _riders(self, chunk: Entry, budget: int) -> Batch | None:
-        """A short chunk's step costs little more than reading the weights, which the running sequences need too."""
-        limits = self._limits
-        ready = [seq for seq in self._ready_to_decode() if seq is not chunk.seq]
-        size = next((size for size in limits.rider_sizes if size >= len(ready)), None)
-        if not ready or size is None or chunk.tokens > max(limits.short_prefill_sizes, default=0):
-            return None
+    def _rider_size(self, decoding: list[Sequence], sizes: list[int], most_tokens: int) -> int:
+        """To which of `sizes` the running sequences are padded to share a prefill's pass over the weights, or 0."""
+        size = next((size for size in sizes if size >= len(decoding)), 0)
         # A grammar's masks depend on the step before, which may still be running.
-        if size * (limits.drafts_for(size) + 1) > budget or any(seq.matcher for seq in ready):
-            return None
-        return self._decode(ready, size)
+        if not decoding or self._limits.decode_tokens(size) > most_tokens or any(seq.matcher for seq in decoding):
+            return 0
+        return size
 
-    def _chunk(self, seq: Sequence, budget: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
+    def _paced_room(self, work: Work, start: int) -> int:
+        room = self.pace.room_tokens(work, start)
+        ragged = (work.tokens + work.rider_tokens + room) % _TILE_ROWS
+        return room - ragged if 4 * _TILE_ROWS < room < _LONG_RUN_TOKENS else room
+
+    def _chunk(self, seq: Sequence, room: int, step: Prefill, more_will_come_free: bool) -> Entry | None:
         home = seq.home
         start = home.computed + home.ahead
-        tail = next((tail for tail in seq.snapshots.tails if tail > start), len(seq.tokens))
-        end = min(tail, start + budget)
+        tail = seq.snapshots.next_tail(start, len(seq.tokens))
+        end = min(tail, start + room)
         if end > (reach := self._cache.reach(home)):
             if reach <= start:
                 self.short_of_pages |= not home.steps_in_flight
                 return None
             end = reach
         if end != tail:
-            cuts = [end - end % multiple for multiple in _CUT_MULTIPLES if end - end % multiple > start]
-            if not cuts and step.chunks:
+            if end - start >= _LONG_RUN_TOKENS:
+                end -= end % _LONG_RUN_TOKENS
+            elif end - start <= 4 * _TILE_ROWS and end - end % BLOCK_TOKENS > start:
+                end -= end % BLOCK_TOKENS  # The next short chunk can then replay as a graph.
+            elif end - start < BLOCK_TOKENS and step.chunks:
                 return None
-            end = cuts[0] if cuts else end
 
         entry = Entry(seq, 0)
         if self._cache.state is not None:
@@ -199,3 +222,7 @@ class Batcher:
             wanted += [seq.request.logprobs, seq.request.prompt_logprobs if seq.scores_prompt else None]
         step.top_logprobs = max((count for count in wanted if count is not None), default=None)
         return Batch(step, entries)
+
+
+def _keys_read(decoding: list[Sequence]) -> int:
+    return sum(seq.home.computed for seq in decoding)

@@ -7,7 +7,7 @@ from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.hits import Hit, needed_blocks
 from inferd.engine.scheduling.journal import Journal
 from inferd.engine.scheduling.sequence import Phase, Sequence
-from inferd.engine.scheduling.snapshots import Keep, Lineage, Snapshot
+from inferd.engine.scheduling.snapshots import Keep, Lineage, Snapshot, is_worth_storing_early
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 
@@ -82,16 +82,23 @@ class Publisher:
             if self._store_snapshot(seq, blocks, slot, Keep.REPLY):
                 return
 
-    def free_a_state_slot(self, running: Iterable[Sequence]) -> None:
-        """Stores one reply's snapshot before the reply has ended, after which its slot can be reused."""
-        for seq in running:
-            if seq.home.reply_snapshot:
-                blocks, slot = seq.home.reply_snapshot
-                seq.home.reply_snapshot = None
-                if seq.phase is not Phase.ENDED and self._store_snapshot(seq, blocks, slot, Keep.REPLY):
-                    seq.home.flushed_snapshot = blocks
-                self._cache.release_state(slot)
-                return
+    def free_a_state_slot(self, running: Iterable[Sequence], may_store: bool = True) -> bool:
+        """Gives up one running reply's snapshot. Returns whether its slot can be reused at once, and not after a store.
+
+        A snapshot that is given up unstored is still found at the reply's end, unless its slot was reused.
+        """
+        holders = [(seq, *seq.home.reply_snapshot) for seq in running if seq.home.reply_snapshot]
+        if not holders:
+            return False
+        seq, blocks, slot = min(holders, key=lambda holder: holder[1] - holder[0].home.stored_snapshot)
+        stores = seq.phase is not Phase.ENDED and is_worth_storing_early(blocks, seq.home.stored_snapshot)
+        if stores and not may_store:
+            return False
+        seq.home.reply_snapshot = None
+        if stores and self._store_snapshot(seq, blocks, slot, Keep.REPLY):
+            seq.home.flushed_snapshot = blocks
+        self._cache.release_state(slot)
+        return not stores or self._transfers is None
 
     def flush(self) -> None:
         """Sends what has gathered as one store, so that kvd can place it side by side."""

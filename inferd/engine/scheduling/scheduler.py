@@ -62,6 +62,7 @@ class Scheduler:
         batch = self.in_flight.popleft()
         if self._transfers is not None:
             self._transfers.finished_step = batch.step.number
+        self._batcher.pace.learn(batch.work, result.seconds)
         outputs = []
         for index, entry in enumerate(batch.entries):
             seq, home = entry.seq, entry.seq.home

@@ -87,6 +87,8 @@ class Sequence:
         self.extend_keys()
         self.snapshots = SnapshotPlan(request)
 
+        self.demand: list[int] = []
+        """While it waits: the units of each pool that admitting it would use up."""
         self.lookup: int | None = None
         self.tiers: list[bytes] | None = None
         """The lookup's answer, once it is there; empty when kvd gave none."""

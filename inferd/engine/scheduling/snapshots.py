@@ -13,6 +13,8 @@ from inferd.engine.messages import Request
 from inferd.models.cache_groups import BLOCK_TOKENS
 
 PERIOD_BLOCKS = 8192 // BLOCK_TOKENS
+_CHEAP_BLOCKS = 4
+"""So many are computed again in about the time that a snapshot takes to store and load."""
 _REMEMBERED_SNAPSHOTS = 1 << 15
 _WAYS_OF_ONE_CHAT = 2
 """A chat may go on from a snapshot in two ways, such as with and without its reasoning. More take several chats."""
@@ -38,6 +40,11 @@ class Keep(enum.IntEnum):
         return int(self not in (Keep.REPLY, Keep.PERIODIC))
 
 
+def is_worth_storing_early(blocks: int, stored_blocks: int) -> bool:
+    """Of a running reply's snapshot whose slot is needed. Without it, a later turn resumes after `stored_blocks`."""
+    return blocks - stored_blocks > _CHEAP_BLOCKS
+
+
 class SnapshotPlan:
     """Where one sequence takes snapshots."""
 
@@ -53,11 +60,14 @@ class SnapshotPlan:
         )
         """The boundaries at which the request expects later prompts to resume."""
         self._wanted = dict(self.marks)
-        self.tails = [blocks * BLOCK_TOKENS for blocks in (max(self.marks, default=0), last // BLOCK_TOKENS)]
-        """The token positions at which a repeat of this prompt may resume, ascending. A chunk starts at each of them.
+        self._tails = [blocks * BLOCK_TOKENS for blocks in (max(self.marks, default=0), last // BLOCK_TOKENS)]
 
-        The repeat then launches the same kernels on the same shapes, so that it agrees with this run to the bit.
+    def next_tail(self, start: int, length: int) -> int:
+        """The first token position past `start` at which a repeat of this prompt may resume, or else `length`.
+
+        A chunk ends there. The repeat then launches the same kernels on the same shapes, and agrees to the bit.
         """
+        return next((tail for tail in self._tails if tail > start), length)
 
     def begin(self, whole_blocks: int, known_blocks: int) -> None:
         """Of the `whole_blocks` that a prefill ends with, the first `known_blocks` had been seen before."""

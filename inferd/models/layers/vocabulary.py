@@ -1,5 +1,6 @@
 """Token embeddings and the output head, each divided among the ranks by token."""
 
+import torch
 from torch import Tensor
 
 from inferd.models.builder import Builder, exact, split_outputs
@@ -37,3 +38,13 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._shard.all_gather(linear(hidden, self._head))
         return logits if logits.shape[1] == self._vocab_size else logits[:, : self._vocab_size].contiguous()
+
+    def likeliest(self, hidden: Tensor) -> Tensor:
+        """[N] int32, the same on every rank. The ranks exchange only their best token and its logit."""
+        own = self.embed.rows[0]
+        values, tokens = linear(hidden, self._head)[:, : len(own)].max(-1)
+        if self._shard.size == 1:
+            return tokens.int()
+        # float32 holds every token id exactly.
+        best = self._shard.all_gather(torch.stack([values.float(), (tokens + own.start).float()], 1))
+        return best[:, 1::2].gather(1, best[:, 0::2].argmax(-1, keepdim=True))[:, 0].int()

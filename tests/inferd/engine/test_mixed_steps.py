@@ -1,4 +1,4 @@
-"""Running sequences decode in the step of a hit's last tokens, and nobody's answer changes."""
+"""Running sequences decode in the steps of other requests' prompts, and nobody's answer changes."""
 
 import pytest
 import torch
@@ -50,6 +50,24 @@ def test_neighbours_lose_no_step_to_a_restored_prompt(name, drafts, neighbours, 
         torch.testing.assert_close(chosen, expected.values, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("name", "drafts"), [("qwen3_5", 2), ("gemma4_e", 0)])
+def test_neighbours_ride_with_long_and_with_several_chunks(name, drafts, device):
+    prompts = [tiny.prompt(index, length) for index, length in enumerate([30, 70, 900, 130, 20])]
+    settings = {"num_speculative_tokens": drafts, "max_num_seqs": 5, "max_num_batched_tokens": 600}
+    with running(name, device=device, **settings) as driver:
+        driver.engine.scheduler._batcher.pace.room_tokens = lambda work, start: 1000
+        ids = [driver.submit(prompt, 40) for prompt in prompts[:2]]
+        driver.run_until(lambda: all(driver.replies[request_id].tokens for request_id in ids))
+        steps = record_steps(driver)
+        ids += [driver.submit(prompt, 40) for prompt in prompts[2:]]
+        driver.drain()
+    prefills = [step for step in steps if isinstance(step, Prefill)]
+    assert all(step.riders for step in prefills) and any(len(step.chunks) > 1 for step in prefills)
+    assert any(chunk.start % 64 for step in prefills for chunk in step.chunks)
+    assert [driver.replies[one].tokens for one in ids] == [tiny.greedy(name, prompt, 40) for prompt in prompts]
+
+
 def test_riders_count_towards_a_steps_tokens():
     with running("llama", max_num_batched_tokens=64) as driver:
         neighbour = driver.submit([1, 2], 100)
@@ -58,7 +76,7 @@ def test_riders_count_towards_a_steps_tokens():
         request = driver.submit(tiny.prompt(1, 70), 1)
         driver.run_until(lambda: driver.replies[request].finish)
     prefills = [(len(step.chunks[0].tokens), bool(step.riders)) for step in steps if isinstance(step, Prefill)]
-    assert prefills == [(64, False), (6, True)]
+    assert prefills == [(63, True), (1, True), (6, True)]
 
 
 @pytest.mark.parametrize(("max_seqs", "sizes"), [(1, []), (2, [1]), (4, [4]), (20, [8, 20]), (512, [8, 32, 128])])

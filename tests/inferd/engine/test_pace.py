@@ -1,0 +1,61 @@
+"""Cold prompts arrive beside a running reply, on devices whose steps take known times."""
+
+from random import Random
+
+import pytest
+
+from inferd.engine.commands import Prefill, StepResult
+from inferd.engine.limits import Limits
+from inferd.engine.messages import Request
+from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.scheduler import Scheduler
+from inferd.engine.scheduling.sequence import Sequence
+from inferd.models.cache_groups import AttentionGroup
+
+# Seconds for reading the weights, for a token's matmuls, and for a token's attention to one key.
+DEVICES = {"dense": (0.018, 72e-6, 7e-10), "experts": (0.005, 13e-6, 2.4e-10), "slow": (0.05, 600e-6, 5e-9)}
+
+
+def run(device, with_reply):
+    """The seconds of each step while three prompts of 32,000 tokens are computed."""
+    weights_s, token_s, pair_s = DEVICES[device]
+    random = Random(0)
+    scheduler = Scheduler(Limits(40_000, 4, 8704, 0), Cache([AttentionGroup("a", 1, 1, 1, 16, 1.0)], [3000]), None)
+
+    def add(id, tokens, max_tokens):
+        request = Request(id=id, prompt=random.choices(range(100), k=tokens), max_tokens=max_tokens)
+        scheduler.add(Sequence(request, bytes(16), None))
+
+    def step():
+        batch = scheduler.schedule()
+        chunks = batch.step.chunks if isinstance(batch.step, Prefill) else []
+        compute_s = sum(len(c.tokens) * (token_s + pair_s * (c.start + len(c.tokens) / 2)) for c in chunks)
+        seconds = max(weights_s, compute_s + 0.002) * random.uniform(0.98, 1.02)
+        entries = batch.entries
+        tokens = [[1] * entry.samples for entry in entries]
+        scheduler.commit(StepResult(tokens, [True] * len(entries), [[] for _ in entries], seconds=seconds))
+        assert not with_reply or any(entry.seq.request.id == 0 for entry in entries)
+        return seconds
+
+    if with_reply:
+        add(0, 40, 30_000)
+        step(), step()
+    for id in (1, 2, 3):
+        add(id, 32_000, 1)
+    times = [step()]
+    while len(scheduler.admission.running) > with_reply:
+        times.append(step())
+    return times
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reply_waits_no_longer_than_its_gap_and_prompts_use_most_of_it(device):
+    gap_s = max(0.15, 8 * DEVICES[device][0])
+    times, alone = run(device, True), run(device, False)
+    assert max(times) <= gap_s
+    assert sorted(times)[len(times) // 2] >= 0.6 * gap_s
+    assert sum(times) <= 1.05 * sum(alone)
+
+
+def test_prompts_alone_take_whole_steps():
+    assert len(run("dense", False)) <= 3 * 5
