@@ -5,6 +5,7 @@ reaches the object.
 """
 
 import hashlib
+import re
 from typing import Any
 
 UNLABELLED = 0
@@ -17,8 +18,10 @@ _ID_MASK = (1 << ID_BITS) - 1
 
 
 def tenant_id(name: str) -> int:
-    digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=4, person=b"kvd tenant").digest()
-    return max(int.from_bytes(digest, "little"), NO_TENANT + 1)
+    """An API key has the same id as the name under which inferd logs it, which is the start of its SHA-256."""
+    logged_key = re.fullmatch(r"key-([0-9a-f]{16})", name)
+    digest = logged_key[1] if logged_key else hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    return max(int(digest[: ID_BITS // 4], 16), NO_TENANT + 1)
 
 
 def tenant_label(*names: str) -> int:

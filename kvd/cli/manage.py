@@ -59,6 +59,8 @@ def evict(
     else:
         below = "".join(f", {count} from the {tier} tier" for tier, count in sorted(reply.below.items()))
         click.echo(f"evicted {reply.objects} objects ({format_size(reply.size_bytes)}) from RAM{below}")
+    if tenant is not None and reply.objects + sum(reply.below.values()) == reply.unlabelled:
+        _note("no object had this tenant's label; if you expected some, check the name with `kvd ls --tenant`")
     if tenant is not None and reply.unlabelled:
         _note(f"{reply.unlabelled} of them were stored without a tenant's label, so they may have been this tenant's")
     if reply.other_engines:

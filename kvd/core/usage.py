@@ -59,7 +59,10 @@ def list_tenants(machine: Machine, only: int | None) -> protocol.Tenants:
     ids, totals = ids[wanted], totals[wanted]
     order = np.argsort(-totals[:, :, 1].sum(axis=1), kind="stable")[:MAX_LISTED_TENANTS]
     listed = zip(ids[order].tolist(), totals[order].tolist(), strict=True)
-    infos = [protocol.TenantInfo(tenant, *ram, *disk, quotas.get(tenant)) for tenant, (ram, disk) in listed]
+    infos = [
+        protocol.TenantInfo(tenant, objects, used_bytes, disk_objects, disk_bytes, quotas.get(tenant))
+        for tenant, ((objects, used_bytes), (disk_objects, disk_bytes)) in listed
+    ]
     return protocol.Tenants(infos, len(ids))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import hashlib
 import http.client
 import json
 import os
@@ -21,6 +22,7 @@ from inferd.api.gate.budget import Budget, Share
 from inferd.api.gate.listener import Certificates
 from inferd.api.settings import Cors, Tls
 from inferd.errors import StartupError
+from kvd.tenants import NO_TENANT, tenant_label
 from tests.support.abuse import clients
 from tests.support.server import wait_for
 
@@ -171,6 +173,15 @@ def test_each_of_several_keys_has_a_cache_of_its_own(scripted):
     assert salts(scripted(api_keys=["one", "one"]), (one, None), (one, "s")) == ["", "s"]
     shared = scripted(api_keys=["one", "two"], settings={"share_cache_between_keys": True})
     assert salts(shared, (one, None), (two, "s")) == ["", "s"]
+
+
+def test_a_request_can_be_evicted_by_its_key_its_logged_tenant_or_its_salt(scripted):
+    one, server = {"Authorization": "Bearer one"}, scripted(api_keys=["one", "two"])
+    salts(server, (one, None), (one, "s"))
+    logged = "key-" + hashlib.sha256(b"one").hexdigest()[:16]
+    assert [request.tenant for request in server.engine.requests] == [tenant_label("one"), tenant_label(logged, "s")]
+    salts(server := scripted(api_keys=["one"]), (one, None), (one, "s"))
+    assert [request.tenant for request in server.engine.requests] == [NO_TENANT, tenant_label("s")]
 
 
 def test_a_scraper_needs_no_key_that_buys_inference(scripted):
