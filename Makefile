@@ -6,7 +6,7 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 EXTRAS := dev$(if $(CUDA),$(if $(filter 12,$(CUDA)),$(shell echo ,cu12),$(shell echo ,cu13)))
 
-.PHONY: venv run test test-containers test-systemd lint
+.PHONY: venv run test test-containers test-install test-systemd lint
 
 venv: .venv/installed
 
@@ -27,6 +27,10 @@ run: venv
 test: venv .venv/format-libraries
 	$(BIN)/python -m compileall -q kvd inferd shm kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Each way to install, with the real pip and package index.
+test-install: venv
+	$(BIN)/pytest tests/external/install $(ARGS)
 
 # These two need root, and take a few minutes each.
 test-containers: venv
