@@ -4,6 +4,7 @@ python -m benchmarks.text_process [TEMPLATE.jinja ...]
 """
 
 import random
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -19,9 +20,12 @@ from inferd.api.dialects.chat.request import ChatBody, read_chat
 from inferd.api.dialects.completions.request import CompletionBody, decode_prompts, prepare_completion
 from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo, encode_to_engine
-from inferd.text.chat import Chat, ChatTemplate
+from inferd.text.conversation import Conversation, Message
+from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.matcher import GrammarCompiler
-from inferd.text.tokenizer import Tokenizer
+from inferd.text.markup import Markup
+from inferd.text.prompts.template import ChatTemplate
+from inferd.text.tokenizer import Tokenizer, TokenLimit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TOKENS = 32_000
@@ -48,19 +52,22 @@ def prose(pretrained: Any) -> list[int]:
 
 def next_turn(pretrained: Any, name: str, source: str, count: int) -> None:
     ids, size = prose(pretrained), CHAT_TOKENS // count
-    texts = [pretrained.decode(ids[at : at + size]).replace("think>", "") for at in range(0, size * count, size)]
-    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
-    template = ChatTemplate(Tokenizer(pretrained, source), source)
+    # Without their brackets the texts spell no control token, which only transformers would take for one.
+    texts = [re.sub("[<>]", "", pretrained.decode(ids[at : at + size])) for at in range(0, size * count, size)]
+    messages = [Message("assistant" if index % 2 else "user", text) for index, text in enumerate(texts)]
+    tokenizer = Tokenizer(pretrained, source)
+    template = ChatTemplate(tokenizer, source, Markup.choose(source, tokenizer.added_ids))
 
-    def chat(repeat: int) -> Chat:
-        return Chat([*messages, {"role": "user", "content": f"And what about case {repeat}?"}])
+    def chat(repeat: int) -> list[Message]:
+        return [*messages, Message("user", f"And what about case {repeat}?")]
 
     def theirs(repeat: int) -> list[int]:
         options = {"chat_template": source, "add_generation_prompt": True, "return_dict": False}
-        return pretrained.apply_chat_template(chat(repeat).messages, tokenizer_kwargs={"verbose": False}, **options)
+        said = [{"role": message.role, "content": message.content} for message in chat(repeat)]
+        return pretrained.apply_chat_template(said, tokenizer_kwargs={"verbose": False}, **options)
 
     def ours(repeat: int, salt: str = "") -> list[int]:
-        return template.prompt(chat(repeat), ENGINE.max_model_len, salt).tokens
+        return template.prompt(Conversation(chat(repeat)), TokenLimit.of_counting("messages"), salt).tokens
 
     ours(-1)
     warm_ms, cold_ms, their_ms = best_ms(ours), best_ms(lambda repeat: ours(repeat, str(repeat))), best_ms(theirs, 3)
@@ -88,8 +95,8 @@ def tool_grammars(pretrained: Any, syntax: str) -> None:
     tools = [{"type": "function", "function": function} for function in functions]
     data = msgspec.json.encode({"messages": [{"role": "user", "content": "Go."}], "tools": tools})
 
-    def grammar(_: int) -> str:
-        return prepare_chat(read_chat(decode_body(data, ChatBody)), model, ENGINE).requests[0].grammar or ""
+    def grammar(_: int) -> Grammar:
+        return prepare_chat(read_chat(decode_body(data, ChatBody)), model, ENGINE).requests[0].grammar or Grammar()
 
     compiler, lark = GrammarCompiler(MODEL, len(pretrained)), grammar(0)
     compile_ms = best_ms(lambda _: compiler.matcher(lark, []), 1)

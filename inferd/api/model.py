@@ -5,13 +5,11 @@ from typing import Any, Self
 
 from inferd.api.decoding import check_token_ids
 from inferd.api.defaults import Defaults
-from inferd.text.chat import ChatTemplate
 from inferd.text.checkpoint import read_generation
 from inferd.text.errors import InputError
 from inferd.text.markup import Markup
-from inferd.text.tokenizer import Tokenizer
-
-MAX_TOKENIZE_CHARS = 4 << 20
+from inferd.text.prompts.template import ChatTemplate
+from inferd.text.tokenizer import Tokenizer, TokenLimit
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,9 @@ class TextModel:
         generation, eos_ids = read_generation(model, added_ids, hf_overrides)
         if tokenizer and tokenizer.eos_id is not None:
             eos_ids.add(tokenizer.eos_id)
-        template = ChatTemplate(tokenizer, tokenizer.chat_template) if tokenizer and tokenizer.chat_template else None
-        markup = Markup.choose(template.source if template else "", added_ids, tool_call_parser, reasoning_parser)
+        source = tokenizer.chat_template if tokenizer else None
+        markup = Markup.choose(source or "", added_ids, tool_call_parser, reasoning_parser)
+        template = ChatTemplate(tokenizer, source, markup) if tokenizer and source else None
         return cls(Defaults(generation), frozenset(eos_ids), markup, tokenizer, template)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
@@ -57,6 +56,5 @@ class TextModel:
 
     def encode_for_counting(self, text: str, field: str, add_special_tokens: bool, cache_salt: str) -> list[int]:
         """For a text that the model need not be able to hold."""
-        if len(text) > MAX_TOKENIZE_CHARS:
-            raise InputError(field, f"the text has {len(text)} characters, and the limit is {MAX_TOKENIZE_CHARS}")
-        return self.need_tokenizer(field).encode(text, add_special_tokens=add_special_tokens, cache_salt=cache_salt)
+        tokenizer, limit = self.need_tokenizer(field), TokenLimit.of_counting(field)
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens, cache_salt=cache_salt, limit=limit)

@@ -7,8 +7,8 @@ from typing import Literal, Self
 from inferd.text.calls import gemma4, hermes, llama3_json, qwen3_coder
 from inferd.text.calls.syntax import CallSyntax
 
-Thinking = Literal["open", "possible", "over"]
-"""Where a reply begins: within reasoning, before it, or after it."""
+Thinking = Literal["open", "resumed", "possible", "over"]
+"""Where a reply begins: at the reasoning's start, in the middle of it, before it, or after it."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ class ReplyParser:
     """
 
     def __init__(self, markup: Markup, thinking: Thinking, tools: Tools, calls_after_content: bool = True) -> None:
-        self.in_reasoning = thinking == "open"
+        self.in_reasoning = thinking in ("open", "resumed")
         self.within_call = False
         self._markup = markup
         self._tools = tools
@@ -48,7 +48,8 @@ class ReplyParser:
             opening = cursor.marker(syntax.open) + syntax.label
             self.in_reasoning = bool((yield from cursor.take((opening,), after=" \t\r\n")))
         if syntax and self.in_reasoning:
-            yield from cursor.skip("\n")
+            if thinking != "resumed":
+                yield from cursor.skip("\n")
             name = yield from self._prose(Reasoning, bool(self._tools), cursor.marker(syntax.close))
             self.in_reasoning = False
             if name:

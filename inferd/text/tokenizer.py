@@ -4,21 +4,59 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice, pairwise
 from typing import Any, Self
 
-from inferd.text.errors import too_long
-from inferd.text.tokenizer_files import TokenizerFiles, read_tokenizer
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
 
-CACHE_CHARS = 64 << 20
-_ENTRY_CHARS = 256  # What an entry costs beside its text.
-_CHARS_PER_TOKEN = 8  # Twice that of ordinary text.
+from inferd.text.control import ControlTokens
+from inferd.text.effort import current_effort
+from inferd.text.errors import InputError, too_long
+from inferd.text.tokenizer_files import TokenizerFiles, read_tokenizer
+from inferd.text.windows import WINDOW_CHARS, encode_in_windows
+
+CACHE_BYTES = 256 << 20
+MAX_COUNTED_TOKENS = 2 << 20
+_ENTRY_BYTES = 256  # What an entry costs beside its text and ids.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # Byte-level vocabularies spell printable bytes as themselves, and the others as U+0100 and up.
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+@dataclass(frozen=True)
+class TokenLimit:
+    """Tokenising stops soon after this many tokens, with the error for the count so far."""
+
+    tokens: int
+    error: Callable[[int], InputError]
+
+    @classmethod
+    def of_context(cls, context_tokens: int, field: str) -> Self:
+        """A text that is only somewhat too long is counted to its end, so that the caller can say by how much."""
+        return cls(2 * context_tokens, lambda count: too_long(field, f"{count} or more", context_tokens, count))
+
+    @classmethod
+    def of_counting(cls, field: str) -> Self:
+        """For a text that the model need not be able to hold."""
+        return cls(MAX_COUNTED_TOKENS, lambda _: InputError(field, f"at most {MAX_COUNTED_TOKENS} tokens are counted"))
+
+    def check(self, count: int) -> None:
+        if count > self.tokens:
+            raise self.error(count)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    edges: list[int]
+    """The offsets in the text at which it was cut into pieces, from its start to its end."""
+    positions: list[int]
+    """How many tokens come before each edge."""
 
 
 class Tokenizer:
@@ -37,14 +75,18 @@ class Tokenizer:
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.chat_template = chat_template or files.chat_template
 
-        cuts = _safe_cuts(list(added.values()), f"{self.chat_template} {self.named_tokens}")
+        written = f"{self.chat_template} {self.named_tokens}"
+        self.control = ControlTokens(added.values(), written)
+        self._control_ids = frozenset(self.added_ids[text] for text in self.control.texts)
+        self._speller = _without_tokens(self._backend, added, self._control_ids)
+        cuts = _safe_cuts(list(added.values()), written)
         self._cut = re.compile("|".join(map(re.escape, cuts)) or "(?!)")
         probe = self._backend.encode("a")
         frame = probe.special_tokens_mask
         first, last = (frame.index(0), len(frame) - frame[::-1].index(0)) if 0 in frame else (len(frame), len(frame))
         self._before, self._after = probe.ids[:first], probe.ids[last:]
         self._pieces: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
-        self._cached_chars = 0
+        self._cached_bytes = 0
         self._lock = threading.Lock()
         self._token_bytes: dict[int, bytes] = {}
 
@@ -52,9 +94,17 @@ class Tokenizer:
     def load(cls, source: str, chat_template: str | None = None) -> Self:
         return cls(read_tokenizer(source), chat_template)
 
-    def encode(self, text: str, *, add_special_tokens: bool = False, cache_salt: str = "") -> list[int]:
-        """Pieces are remembered for each `cache_salt`, so timing tells nobody what others have sent."""
-        edges = [0, *(match.start() for match in self._cut.finditer(text, 1)), len(text)]
+    def encode(
+        self, text: str, *, add_special_tokens: bool = False, cache_salt: str = "", limit: TokenLimit | None = None
+    ) -> list[int]:
+        return self.encode_pieces(text, add_special_tokens, cache_salt, limit).ids
+
+    def encode_pieces(self, text: str, add_special_tokens: bool, cache_salt: str, limit: TokenLimit | None) -> Encoded:
+        """What `control` has escaped stays ordinary text. Pieces are remembered for each `cache_salt`, so timing tells
+        nobody what others have sent."""
+        limit = limit or TokenLimit.of_counting("prompt")
+        edges = [0, *(match.start() for match in islice(self._cut.finditer(text, 1), limit.tokens + 1)), len(text)]
+        limit.check(len(edges) - 2)
         keys = [(cache_salt, text[start:end]) for start, end in pairwise(edges)]
         known = {}
         with self._lock:
@@ -62,24 +112,21 @@ class Tokenizer:
                 if (piece := self._pieces.get(key)) is not None:
                     self._pieces.move_to_end(key)
                     known[key] = piece
-        missing = [key for key in dict.fromkeys(keys) if key not in known]
-        fresh = dict(zip(missing, self._encode_each([piece for _, piece in missing]), strict=True))
+        fresh = {key: array("I") for key in keys if key not in known}
+        effort, count = current_effort(), 0
+        for piece_text, more in self._encode_each([piece_text for _, piece_text in fresh]):
+            effort.check()
+            limit.check(count := count + len(more))
+            fresh[cache_salt, piece_text].extend(more)
         self._remember(fresh)
         known |= fresh
-        ids = array("I", self._before if add_special_tokens else ())
-        for key in keys:
-            ids += known[key]
+        pieces, ids = [known[key] for key in keys], array("I", self._before if add_special_tokens else ())
+        positions = list(accumulate(map(len, pieces), initial=len(ids)))
+        limit.check(positions[-1])
+        for piece in pieces:
+            ids += piece
         ids.extend(self._after if add_special_tokens else ())
-        return ids.tolist()
-
-    def refuse_overlong(self, text: str, limit: int, field: str) -> None:
-        """Finds text far beyond `limit` tokens from its beginning alone. The caller checks the exact count."""
-        chars = _CHARS_PER_TOKEN * limit
-        while chars < len(text):
-            # The margin is for the word that the cut may have split into more tokens.
-            if (count := len(self._encode_each([text[:chars]])[0])) > limit + 64:
-                raise too_long(field, f"more than {count - 64}", limit, count - 64)
-            chars *= 2
+        return Encoded(ids.tolist(), edges, positions)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are kept. Ids past the vocabulary, which padded models can draw, have no text."""
@@ -110,22 +157,60 @@ class Tokenizer:
             return bytes(_BYTE_OF_CHAR[char] for char in spelling)
         return alone.encode()
 
-    def _encode_each(self, texts: list[str]) -> list["array[int]"]:
-        # The batch call releases the GIL, and skips the offsets.
-        return [array("I", each.ids) for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _encode_each(self, texts: list[str]) -> Iterator[tuple[str, list[int]]]:
+        """Each text with its ids, which may come in several parts. Little is tokenised at a time."""
+        batch: dict[str, str] = {}
+        batch_chars = 0
+        for text in texts:
+            plain = self.control.unescape(text)
+            if plain != text and len(self.control.pattern.findall(plain)) != len(self.control.pattern.findall(text)):
+                yield from ((text, ids) for ids in self._spell(text))
+            elif len(text) > WINDOW_CHARS:
+                yield from ((text, ids) for ids in encode_in_windows(self._backend, plain))
+            else:
+                batch[text] = plain
+                batch_chars += len(text)
+            if batch_chars > WINDOW_CHARS or text is texts[-1]:
+                # The batch call releases the GIL, and skips the offsets.
+                encodings = self._backend.encode_batch_fast(list(batch.values()), add_special_tokens=False)
+                yield from zip(batch, (each.ids for each in encodings), strict=True)
+                batch, batch_chars = {}, 0
+
+    def _spell(self, text: str) -> Iterator[list[int]]:
+        """The ids of a text in which a user has spelled a control token."""
+        for index, part in enumerate(self.control.pattern.split(text)):
+            if index % 2:
+                yield [self.added_ids[part]]
+                continue
+            for ids in encode_in_windows(self._speller, self.control.unescape(part)):
+                # A vocabulary that lists a control token may also reach it by merging.
+                yield ids if self._control_ids.isdisjoint(ids) else [each for id in ids for each in self._apart(id)]
+
+    def _apart(self, id: int) -> list[int]:
+        if id not in self._control_ids:
+            return [id]
+        return [each for char in self.spelling(id) for each in self._speller.encode(char, add_special_tokens=False).ids]
 
     def _remember(self, pieces: dict[tuple[str, str], "array[int]"]) -> None:
         with self._lock:
             for key, ids in pieces.items():
                 if key not in self._pieces:
                     self._pieces[key] = ids
-                    self._cached_chars += _cost_chars(key)
-            while self._cached_chars > CACHE_CHARS:
-                self._cached_chars -= _cost_chars(self._pieces.popitem(last=False)[0])
+                    self._cached_bytes += _cost_bytes(key, ids)
+            while self._cached_bytes > CACHE_BYTES:
+                self._cached_bytes -= _cost_bytes(*self._pieces.popitem(last=False))
 
 
-def _cost_chars(key: tuple[str, str]) -> int:
-    return len(key[0]) + len(key[1]) + _ENTRY_CHARS
+def _cost_bytes(key: tuple[str, str], ids: "array[int]") -> int:
+    return len(key[0]) + len(key[1]) * (1 if key[1].isascii() else 4) + ids.itemsize * len(ids) + _ENTRY_BYTES
+
+
+def _without_tokens(backend: Backend, added: dict[int, AddedToken], left_out: frozenset[int]) -> Backend:
+    """A tokenizer that shares the vocabulary. It keeps the other added tokens whose ids the vocabulary fixes."""
+    other = Backend(backend.model)
+    other.normalizer, other.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    other.add_tokens([token for id, token in added.items() if id not in left_out and other.id_to_token(id)])
+    return other
 
 
 def _safe_cuts(added: Sequence[Any], template: str) -> list[str]:

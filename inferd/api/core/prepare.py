@@ -11,13 +11,13 @@ from inferd.api.core.jobs import Job, answer_expression, make_job
 from inferd.api.core.request import ChatRequest, Options
 from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo
-from inferd.text.chat import Chat
 from inferd.text.conversation import Conversation
 from inferd.text.errors import InputError
 from inferd.text.grammars.constraints import Constraints, reply_grammar, tool_schema
-from inferd.text.history import template_input
 from inferd.text.nesting import check_depth
 from inferd.text.parser import ReplyParser
+from inferd.text.prompts.template import ChatPrompt
+from inferd.text.tokenizer import TokenLimit
 
 
 def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
@@ -28,9 +28,8 @@ def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> 
 def chat_tokens(request: ChatRequest, model: TextModel) -> list[int]:
     """The prompt alone, which may be longer than the model's context."""
     with _errors_in_its_dialect(request):
-        options = request.options
-        text = model.need_template().render(_template_input(without_billing_line(request), model))
-        return model.encode_for_counting(text, "messages", bool(options.add_special_tokens), options.cache_salt or "")
+        conversation = _conversation(without_billing_line(request), model)
+        return _prompt(conversation, request.options, model, TokenLimit.of_counting("messages")).tokens
 
 
 @contextmanager
@@ -43,13 +42,11 @@ def _errors_in_its_dialect(request: ChatRequest) -> Iterator[None]:
 
 
 def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
-    options, chat = request.options, _template_input(request, model)
+    options, conversation = request.options, _conversation(request, model)
     wanted = _constraints(request, model)
-    prompt = model.need_template().prompt(
-        chat, engine.max_model_len, options.cache_salt or "", bool(options.add_special_tokens)
-    )
+    prompt = _prompt(conversation, options, model, TokenLimit.of_context(engine.max_model_len, "messages"))
     model.check_encoded(prompt.tokens, engine.vocab_size, "messages")
-    thinking = "over" if chat.continue_final_message else model.markup.thinking_after(prompt.text)
+    thinking = prompt.thinking
     if request.max_tokens_is_a_bound and options.max_tokens:
         room = engine.max_model_len - len(prompt.tokens)
         options = msgspec.structs.replace(options, max_tokens=min(options.max_tokens, room))
@@ -69,12 +66,12 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
     )
 
 
-def _template_input(request: ChatRequest, model: TextModel) -> Chat:
+def _conversation(request: ChatRequest, model: TextModel) -> Conversation:
     options, tools = request.options, [offered.tool for offered in request.tools if offered.listed]
-    check_depth([tool.as_sent or tool.parameters for tool in tools], "tools")
+    check_depth([offered.tool.as_sent or offered.tool.parameters for offered in request.tools], "tools")
     if options.continue_final_message and options.add_generation_prompt:
         raise InputError("continue_final_message", "add_generation_prompt must be false with it")
-    conversation = Conversation(
+    return Conversation(
         request.messages,
         tools,
         {**model.defaults.template_variables, **_variables(options)},
@@ -82,7 +79,10 @@ def _template_input(request: ChatRequest, model: TextModel) -> Chat:
         continue_final_message=bool(options.continue_final_message),
         forces_call=request.tool_choice.mode == "required",
     )
-    return template_input(conversation, model.need_template().source)
+
+
+def _prompt(conversation: Conversation, options: Options, model: TextModel, limit: TokenLimit) -> ChatPrompt:
+    return model.need_template().prompt(conversation, limit, options.cache_salt or "", bool(options.add_special_tokens))
 
 
 def _variables(options: Options) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from inferd.text.grammars.schemas import Schema, Shape
 from inferd.text.grammars.values import Values
 
 _QUOTE, _CLOSE = '<|"|>', "<tool_call|>"
+_MAX_ODD_KEYS = 256
 _SPACE = " \t\r\n"
 # A colon belongs to a key if what follows it cannot begin a value.
 _AFTER_INNER_COLON = r"[\/_a-eg-mo-su-zA-MO-Z]"
@@ -23,7 +24,7 @@ _BARE_KEY = rf'[^ \t\r\n:,{{}}\]"<]{_KEY_REST}(:{_AFTER_INNER_COLON}{_KEY_REST})
 
 
 def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
-    odd_keys = _odd_keys(schema)
+    odd_keys = schema.derived(_odd_keys)
     sink((yield from cursor.expect("{")))
     closers, is_first = ["}"], True
     while closers:
@@ -56,7 +57,7 @@ def _odd_keys(schema: Schema) -> set[str]:
         return node
 
     rewritten(schema.root, note)
-    return found
+    return set(sorted(found)[:_MAX_ODD_KEYS])
 
 
 def _read_key(cursor: Cursor, odd_keys: set[str], sink: Sink) -> Reading[None]:
@@ -113,4 +114,8 @@ def _grammar(lark: Lark, schema: Schema) -> str:
     return f"{_Values(lark, schema).arguments()} {lark.marker(_CLOSE)}"
 
 
-SYNTAX = CallSyntax("<|tool_call>", lambda name: (f"call:{name}",), ("call:",), _read, _grammar, "", (_CLOSE, _QUOTE))
+def _heads(name: str) -> tuple[str, ...]:
+    return (f"call:{name}",)
+
+
+SYNTAX = CallSyntax("<|tool_call>", _heads, ("call:",), _read, _grammar, "", (_CLOSE, _QUOTE), _odd_keys)

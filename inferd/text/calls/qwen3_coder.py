@@ -44,13 +44,17 @@ def _members(schema: Schema, for_types: bool = False) -> Members:
     return Members({name: any_of(name) for name in names}, required, any_of(None))
 
 
+def _typed_members(schema: Schema) -> Members:
+    return _members(schema, for_types=True)
+
+
 def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
     ends = [end + cursor.marker(_CLOSE) for end in _FUNCTION_ENDS]
     if (yield from cursor.peek()) == "{":
         yield from copy_json_object(cursor, sink)
         yield from cursor.expect(*ends)
         return
-    members, comma = _members(schema, for_types=True), ""
+    members, comma = schema.derived(_typed_members), ""
     sink("{")
     tag: str | None = yield from cursor.expect(_KEY, *ends)
     while tag and tag.endswith(_KEY):
@@ -198,4 +202,4 @@ def _heads(name: str) -> tuple[str, ...]:
 
 
 # The model also knows Qwen3's JSON, and is led away from it.
-SYNTAX = CallSyntax("<tool_call>", _heads, ("\n<function", "\n{"), _read, _grammar, "\n", (_CLOSE,))
+SYNTAX = CallSyntax("<tool_call>", _heads, ("\n<function", "\n{"), _read, _grammar, "\n", (_CLOSE,), _typed_members)

@@ -28,6 +28,8 @@ class CallSyntax:
     separator: str
     """What stands between two calls."""
     other_markers: tuple[str, ...] = ()
+    study: Callable[[Schema], object] = lambda schema: None
+    """What `read` derives from a schema. That is done ahead, since replies are read on the loop that all share."""
     may_be_bare: bool = False
     """Calls that begin the answer need no `open`, and nothing follows calls."""
 

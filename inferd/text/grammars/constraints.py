@@ -83,6 +83,8 @@ def reply_grammar(markup: Markup, thinking: Thinking, wanted: Constraints) -> Gr
     is_loose = not any(schema.strict for schema in wanted.tools.values())
     for tools in (wanted.tools, loosened):
         try:
+            for schema in wanted.tools.values():
+                schema.derived(markup.calls.study)
             grammar = _ReplyGrammar(markup, thinking, wanted, tools).whole()
             assert grammar and grammar.lark
             problem = "" if is_loose and tools is loosened else grammar_problem(grammar.lark)
@@ -99,7 +101,7 @@ class _ReplyGrammar:
     def __init__(self, markup: Markup, thinking: Thinking, wanted: Constraints, tools: Mapping[str, Schema]) -> None:
         self._markup, self._syntax, self._wanted, self._tools = markup, markup.calls, wanted, tools
         self._thought = markup.reasoning if thinking != "over" else None
-        self._is_thinking = thinking == "open"
+        self._is_thinking = thinking != "possible"
         self._lark = Lark(markup.marker_ids)
         triggers = self._syntax.triggers
         heads = [head for name in tools for head in self._syntax.heads(name) if not head.startswith(triggers)]

@@ -5,6 +5,7 @@ lost as soon as the text runs on into the longer. A marker that is a token of it
 """
 
 import json
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from inferd.text.effort import current_effort
@@ -12,6 +13,7 @@ from inferd.text.grammars.grammar import Grammar, marker_name
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_GRAMMAR_CHARS = 2 << 20
+WRITING_CPU_S = 1.0
 
 
 class Lark:
@@ -26,6 +28,7 @@ class Lark:
         self._names: dict[Hashable, str] = {}
         self._chars = 0
         self._effort = current_effort()
+        self._deadline_s = time.thread_time() + WRITING_CPU_S
 
     def grammar(self, start: str) -> Grammar:
         return Grammar("\n".join([f"start: {start}", *self._lines]), tuple(self._marker_ids.values()))
@@ -69,7 +72,7 @@ class Lark:
     def _add(self, line: str) -> None:
         self._effort.check()
         self._chars += len(line)
-        if self._chars > MAX_GRAMMAR_CHARS:
+        if self._chars > MAX_GRAMMAR_CHARS or time.thread_time() > self._deadline_s:
             raise OverflowError
         self._lines.append(line)
 

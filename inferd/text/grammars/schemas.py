@@ -6,7 +6,8 @@ Whatever is not understood here is passed over, so a shape never excludes a valu
 import json
 import math
 import operator
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ Parts = tuple[Any, ...]
 NUMBERS = ("integer", "number")
 _MAX_SHAPES = 1024
 _MAX_STEPS = 8192
+_MAX_OBJECTS = 64
 _LARGEST = 1e308
 _KIND_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _OWN = {"type", "const", "enum", "minLength", "maxLength", "pattern", "format", "items", "prefixItems", "minItems"}
@@ -102,6 +104,7 @@ class Schema:
         self.strict = strict
         """All of it must be enforced. Otherwise only what can be."""
         self._shapes: dict[tuple[int, ...], tuple[Parts, list[Shape]]] = {}
+        self._derived: dict[Any, Any] = {}
 
     def shapes(self, parts: Parts) -> list[Shape]:
         """A valid value has at least one of these."""
@@ -121,7 +124,14 @@ class Schema:
 
     def objects(self) -> list[Shape]:
         """The shapes of a call's arguments."""
-        return [shape for shape in self.shapes((self.root,)) if shape.kind == "object"] or [Shape("object")]
+        objects = [shape for shape in self.shapes((self.root,)) if shape.kind == "object"]
+        return objects if objects and (self.strict or len(objects) <= _MAX_OBJECTS) else [Shape("object")]
+
+    def derived(self, derive: Callable[["Schema"], T]) -> T:
+        """What a function makes of this schema. It is called once."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self)
+        return self._derived[derive]
 
     def json_rule(self, shape: Shape | None = None) -> str:
         """A Lark expression for the JSON of the schema or of one shape, in the order in which it lists members."""
@@ -139,9 +149,10 @@ class Schema:
         first, *steps = unquote(reference).split("/") if isinstance(reference, str) else [""]
         node: Any = self.root if first == "#" else None
         for step in steps:
-            if isinstance(node, list):
-                node = {str(index): each for index, each in enumerate(node)}
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+            if isinstance(node, list) and re.fullmatch("[0-9]{1,9}", step) and int(step) < len(node):
+                node = node[int(step)]
+            else:
+                node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
         return node
 
     def _alternatives(self, parts: Parts) -> Iterator[tuple[Node, ...]]:

@@ -64,8 +64,7 @@ BAD = [
     (CHAT, ASK | {"modalities": ["text", "audio"]}, "modalities", "text-only"),
     (CHAT, ASK | {"audio": {"voice": "x"}}, "audio", "text-only"),
     (CHAT, said("word " * 200_000), "messages", "maximum context length is 4096"),
-    (CHAT, called("{broken"), "messages[0].tool_calls[0].function.arguments", "malformed"),
-    (CHAT, called(DEEP.decode()), "messages[0].tool_calls[0].function.arguments", "object"),
+    (CHAT, called("[" * 500_001), "messages", "brackets"),
     (CHAT, ASK | {"chat_template_kwargs": {"fail": "no system message"}}, "messages", "no system message"),
     (CHAT, ASK | {"max_tokens": 20.5}, "max_tokens", "got `float`"),
     (CHAT, ASK | {"temperature": "nan"}, "temperature", ">= 0"),
@@ -105,7 +104,7 @@ BAD = [
     (COMPLETIONS, {"prompt": [1] * 4096}, "prompt", "maximum context length is 4096"),
     (COMPLETIONS, {"prompt": [1] * 4000, "max_tokens": 97}, "max_tokens", "4000 for the prompt and 97"),
     (COMPLETIONS, {"prompt": [1] * 4000, "n": 128, "echo": True, "logprobs": 20}, "prompt", "may repeat at most"),
-    ("/tokenize", {"prompt": "a" * 5_000_000}, "prompt", "5000000 characters"),
+    ("/tokenize", {"prompt": "a" * 5_000_000}, "prompt", "tokens are counted"),
     ("/tokenize", {}, "messages", "required"),
     ("/detokenize", {"tokens": [2**40]}, "tokens", "outside the vocabulary"),
 ]

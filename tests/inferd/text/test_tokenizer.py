@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -6,9 +8,11 @@ from tokenizers import Tokenizer as Backend
 from transformers import PreTrainedTokenizerFast
 
 from inferd.text import tokenizer as module
+from inferd.text import windows
 from inferd.text.detokenizer import Detokenizer, StopStrings
+from inferd.text.effort import Abandoned, effort
 from inferd.text.errors import InputError
-from inferd.text.tokenizer import Tokenizer
+from inferd.text.tokenizer import Tokenizer, TokenLimit
 from tests.support.vocabularies import GEMMA_SPECIAL, QWEN_PLAIN, QWEN_SPECIAL, pretrained
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
@@ -27,6 +31,10 @@ class Counting:
     def encode_batch_fast(self, texts, **options):
         self.texts += texts
         return self.backend.encode_batch_fast(texts, **options)
+
+    def encode_batch(self, texts, **options):
+        self.texts += texts
+        return self.backend.encode_batch(texts, **options)
 
 
 def counted(family):
@@ -77,7 +85,7 @@ def test_a_longer_chat_tokenises_only_what_is_new_and_each_salt_apart():
 
 
 def test_the_cache_forgets_the_oldest_pieces(monkeypatch):
-    monkeypatch.setattr(module, "CACHE_CHARS", 3000)
+    monkeypatch.setattr(module, "CACHE_BYTES", 12_000)
     tokenizer, seen = counted("qwen")
     for letter in "abacab":
         tokenizer.encode(letter * 1000)
@@ -86,10 +94,34 @@ def test_the_cache_forgets_the_oldest_pieces(monkeypatch):
 
 def test_a_far_too_long_text_is_refused_from_its_beginning():
     tokenizer, seen = counted("qwen")
-    with pytest.raises(InputError, match="maximum context length is 100 tokens"):
-        tokenizer.refuse_overlong("word " * 1_000_000, 100, "prompt")
-    assert sum(map(len, seen)) < 1000
-    tokenizer.refuse_overlong("<|endoftext|>" * 100, 100, "prompt")
+    for text in ("🙂" * 4_000_000, "<|im_end|>a" * 1_000_000):
+        with pytest.raises(InputError, match="maximum context length is 100 tokens"):
+            tokenizer.encode(text, limit=TokenLimit.of_context(100, "prompt"))
+    assert sum(map(len, seen)) <= 2 * windows.WINDOW_CHARS
+
+
+def test_tokenising_stops_for_a_client_that_has_left():
+    tokenizer, seen = counted("qwen")
+    (left := threading.Event()).set()
+    with effort(left), pytest.raises(Abandoned):
+        tokenizer.encode("word " * 1_000_000)
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+def test_a_text_that_is_tokenised_in_windows_gets_the_ids_of_the_whole(family, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_CHARS", 200)
+    monkeypatch.setattr(windows, "_MARGIN_CHARS", 30)
+    runs = st.tuples(st.sampled_from([" the", "\n", " ", "er", "e\u0301", "🙂", "12", "<think>"]), st.integers(1, 300))
+
+    @seeded
+    @given(st.lists(runs, max_size=8).map(lambda runs: "".join(text * count for text, count in runs)))
+    def check(text):
+        parts = list(windows.encode_in_windows(pretrained(family).backend_tokenizer, text))
+        assert [id for part in parts for id in part] == pretrained(family).encode(text, add_special_tokens=False)
+        assert len(parts) >= len(text) // 400
+
+    check()
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma"])
@@ -134,3 +166,22 @@ def test_text_ends_at_the_first_stop_string_and_none_of_it_leaks(chunks, stop, i
     before, found, _ = "".join(chunks).partition(stop)
     assert (given_out + stops.held, stops.matched) == (before + found * include, found or None)
     assert stop.startswith(stops.held)
+
+
+@seeded
+@given(st.text("ab", max_size=20), st.lists(st.text("ab", min_size=2, max_size=5), min_size=1, max_size=5))
+def test_of_several_stop_strings_the_one_that_is_whole_first_ends_the_text(text, strings):
+    end = next((end for end in range(len(text) + 1) if text[:end].endswith(tuple(strings))), len(text))
+    for chunks in ([text], text):
+        stops = StopStrings(strings, include_stop=True)
+        given_out = "".join(stops.feed(chunk) for chunk in chunks if not stops.matched)
+        assert given_out + stops.held == text[:end]
+
+
+def test_nearly_matching_stop_strings_are_looked_up_twice_a_character_at_most(monkeypatch):
+    stops, looked_up = StopStrings(["a" * 1000 + chr(0x100 + n) for n in range(64)], include_stop=False), []
+    monkeypatch.setattr(
+        stops, "_begins_a_stop", lambda text, ask=stops._begins_a_stop: looked_up.append(1) or ask(text)
+    )
+    text = ("a" * 1500 + "b") * 3
+    assert "".join(map(stops.feed, text)) == text and len(looked_up) <= 2 * len(text)

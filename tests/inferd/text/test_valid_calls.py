@@ -11,7 +11,7 @@ import pytest
 
 from inferd.text.conversation import Tool
 from inferd.text.grammars.constraints import tool_schema
-from inferd.text.jinja import compile_template
+from inferd.text.prompts.jinja import compile_template
 from tests.support.replies import Speaker, first_masked
 from tests.support.vocabularies import EVERY_PUBLISHED, published_template
 

@@ -16,6 +16,7 @@ from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo, packed
 from inferd.text.errors import InputError, too_long
 from inferd.text.grammars.lark import Lark
+from inferd.text.tokenizer import TokenLimit
 
 MAX_SEQUENCES = 2048
 MAX_ECHOED_VALUES = 1 << 22
@@ -105,9 +106,7 @@ def _plain_ids(data: bytes, vocab_size: int) -> array | None:
 
 def _encode(text: str, body: CompletionBody, model: TextModel, engine: EngineInfo) -> list[int]:
     tokenizer = model.need_tokenizer("prompt")
-    tokenizer.refuse_overlong(text, engine.max_model_len, "prompt")
-    ids = tokenizer.encode(
-        text, add_special_tokens=body.add_special_tokens is not False, cache_salt=body.cache_salt or ""
-    )
+    special, limit = body.add_special_tokens is not False, TokenLimit.of_context(engine.max_model_len, "prompt")
+    ids = tokenizer.encode(text, add_special_tokens=special, cache_salt=body.cache_salt or "", limit=limit)
     model.check_encoded(ids, engine.vocab_size, "prompt")
     return ids

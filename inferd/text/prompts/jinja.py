@@ -5,6 +5,7 @@ cost more than tokenising what is new, so the sandbox here has short cuts for th
 """
 
 import json
+import re
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn
@@ -81,7 +82,9 @@ def _leave_when_idle(loop: nodes.For) -> None:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=False, **options)
+    # Surrogates are inferd's own signs in a prompt, and must stay as they are.
+    return re.sub("[^\0-~\ud800-\udfff]+", lambda run: json.dumps(run[0])[1:-1], text) if ensure_ascii else text
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,0 +1,1 @@
+"""From a conversation to a prompt: its history is mended, rendered by the chat template, and tokenised."""
