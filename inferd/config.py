@@ -1,10 +1,22 @@
 """What the engine is started with. The command line builds this; nothing below it reads flags."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 MAX_SPECULATIVE_TOKENS = 7
+
+
+class KvEvents(msgspec.Struct, frozen=True, kw_only=True):
+    """Where and how routers are told which blocks this machine holds. The names are vLLM's."""
+
+    endpoint: str = "tcp://lo:5557"
+    replay_endpoint: str | None = None
+    topic: str = ""
+    buffer_steps: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 10_000
+    """The batches that are kept for a replay."""
+    hwm: Annotated[int, msgspec.Meta(ge=1, le=1 << 24)] = 10_000
+    """The batches that may wait for one router."""
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,3 +61,4 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The daemon to attach to. None starts a private one."""
     kv_offloading_bytes: int | None = None
     """The private daemon's pool. None fits the machine, and 0 runs without kvd."""
+    kv_events: KvEvents | None = None

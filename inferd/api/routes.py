@@ -142,7 +142,7 @@ class Routes:
         self.generator.check_room(1)
         reply = await exchange.prepare(lambda data: begin(self._read(data, kind)))
         for each in reply.job.requests:
-            each.tenant = exchange.tenant_label(each.cache_salt)
+            each.tenant, each.sent_salt = exchange.tenant_label(each.cache_salt), exchange.sent_salt(each.cache_salt)
         return await send(request, reply, self.generator.run(reply.job, reply.usage, exchange))
 
     def _begin_completion(self, body: CompletionBody) -> Reply:

@@ -45,6 +45,8 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     stop_token_ids: list[int] = []
     """Includes the end-of-sequence ids, unless those are ignored."""
     cache_salt: str = ""
+    sent_salt: str | None = None
+    """The salt as the client sent it, and so as a router knows it. None if that is `cache_salt`."""
     tenant: int | None = None
     """A label from `kvd.tenants`, by which its blocks can be evicted. None makes the salt its tenant."""
     resume_points: list[int] | None = None

@@ -11,6 +11,8 @@ import zmq
 from inferd.config import EngineConfig
 from inferd.engine.engine import POLL_S, Engine
 from inferd.engine.execution.warm_up import report_late_compiles
+from inferd.engine.kv_events.announcer import Announcer
+from inferd.engine.kv_events.wire import Sockets
 from inferd.engine.lifeline import fail, set_up_process
 from inferd.engine.messages import (
     Answer,
@@ -33,13 +35,19 @@ _IDLE_WAIT_MS = int(BEAT_S * 1000) // 4
 def serve(config: EngineConfig, link: zmq.Socket) -> NoReturn:
     set_up_process(quiet=False)
     try:
+        sockets = Sockets(config.kv_events) if config.kv_events else None  # A bad address is told before the load.
         engine = Engine(config)
+        offload = engine.worker.offload
+        announcer = Announcer(sockets, engine.scheduler, offload.client if offload else None) if sockets else None
         if engine.info.device == "cuda":
             report_late_compiles()
         gc.freeze()  # A full collection over the libraries' objects would stall a step for tens of milliseconds.
         link.send(msgspec.msgpack.encode(engine.stats()))
         link.send(msgspec.msgpack.encode(engine.info))
         _run(engine, link)
+        if announcer:
+            engine.reset_prefix_cache()  # This waits for the last stores, whose tokens the announcer then stores.
+            announcer.close()
         engine.close()
     except StartupError as error:
         fail(str(error))

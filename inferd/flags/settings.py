@@ -25,7 +25,7 @@ def engine_config(flags: Flags) -> EngineConfig:
     if flags["no_enable_prefix_caching"]:
         if flags["kvd_dir"] or special["kv_offloading_bytes"]:
             click.echo("note: kvd is not used, since --no-enable-prefix-caching forbids all reuse", err=True)
-        special |= {"enable_prefix_caching": False, "kvd_dir": None, "kv_offloading_bytes": 0}
+        special |= {"enable_prefix_caching": False, "kvd_dir": None, "kv_offloading_bytes": 0, "kv_events": None}
     return EngineConfig(**_same_names(flags, EngineConfig.__struct_fields__) | special)
 
 

@@ -157,6 +157,12 @@ TABLE: list[Row] = [
         type=Parsed("json", values.transfer_bytes),
         help="OffloadingConnector's cpu_bytes_to_use sizes it too.",
     ),
+    works(
+        "--kv-events-config",
+        "kv_events",
+        type=Parsed("json", values.kv_events),
+        help='{"enable_kv_cache_events":true} tells routers which blocks this machine holds.',
+    ),
     *noted(
         "always on in inferd",
         """--enable-auto-tool-choice --enable-prompt-tokens-details --enable-chunked-prefill --async-scheduling
@@ -251,10 +257,6 @@ TABLE: list[Row] = [
         --master-addr= --master-port= --pp-microbatch-min-tokens= --sleep-mode-backend= --sleep-mode-offload-cudagraph
         --sleep-preserve-parameter-names... --enable-nccl-comm-suspend --cohere-is-reasoning-model --cohere-format=
         --enable-flash-late-interaction --endpoint-plugin-stop-timeout= --engram-config= --fingerprint-value=""",
-    ),
-    *refused(
-        "inferd does not have this. Drop the flag",
-        "--kv-events-config=",
     ),
     *noted(
         "inferd's log has one format, no periodic statistics, and never a prompt or a reply",

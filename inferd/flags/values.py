@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 import msgspec
 
-from inferd.config import MAX_SPECULATIVE_TOKENS
+from inferd.config import MAX_SPECULATIVE_TOKENS, KvEvents
 from kvd.sizes import parse_size
 
 _MAX_TOKENS = (1 << 31) - 1
@@ -196,6 +196,21 @@ def transfer_bytes(text: str) -> int | None:
         if name != ours:
             raise ValueError(f"inferd has no {name[:80]!r}. kvd takes its place: pass --kv-offloading-size or --kvd")
     return None if offloading.cpu_bytes_to_use is None else _offloading_bytes(offloading.cpu_bytes_to_use)
+
+
+class _Publishing(KvEvents, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["null", "zmq"] = "zmq"
+    max_queue_size: int = 0
+    """It sizes a queue that inferd does not have."""
+
+
+def kv_events(text: str) -> KvEvents:
+    given = {name: value for name, value in json_object(text).items() if value is not None}
+    config = msgspec.convert(given, _Publishing, strict=False)
+    if not config.enable_kv_cache_events or config.publisher == "null":
+        raise NoEffect('events need "enable_kv_cache_events": true, and a publisher other than "null"')
+    return KvEvents(**{name: getattr(config, name) for name in KvEvents.__struct_fields__})
 
 
 def _offloading_bytes(size_bytes: float) -> int:

@@ -99,7 +99,8 @@ class Index:
         hello.notices, hello.forgets = True, on_forget is not None
         self._on_forget = on_forget or Forgetting.done
         self._closed = False
-        self._attachment = Attachment(Path(directory).absolute(), hello, copier, self._notified)
+        self.directory, self.namespace, self.model = Path(directory).absolute(), hello.namespace, hello.model
+        self._attachment = Attachment(self.directory, hello, copier, self._notified)
         self._prefetcher = Prefetcher(self._attachment)
 
     @property

@@ -81,9 +81,13 @@ class Exchange:
         """Only requests for which this is equal may share anything that is cached."""
         return self.caller.secret + (cache_salt or "")
 
+    def sent_salt(self, salt: str) -> str:
+        """Undoes `salt`."""
+        return salt.removeprefix(self.caller.secret)
+
     def tenant_label(self, salt: str) -> int:
         """For a result of `salt`. `kvd evict --tenant` then takes the key or the cache_salt as it was sent."""
-        return tenant_label(self.tenant, salt.removeprefix(self.caller.secret))
+        return tenant_label(self.tenant, self.sent_salt(salt))
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
