@@ -115,6 +115,7 @@ class Stored(msgspec.Struct, array_like=True):
 class Store(msgspec.Struct, tag=True):
     id: int
     items: list[Stored]
+    tenant: int
     after_step: int
 
 

@@ -12,9 +12,11 @@ from inferd.engine.execution.place import choose_device
 from inferd.engine.execution.results import Pending
 from inferd.engine.execution.worker import Worker
 from inferd.engine.lifeline import fail
-from inferd.engine.messages import EngineInfo, Output, Request, Stats
+from inferd.engine.messages import EngineInfo, Forgot, Output, Request, Stats
 from inferd.engine.ranks import Followers, leader_place
 from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.forgetting import Forgetter
+from inferd.engine.scheduling.origins import Origin
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
@@ -22,7 +24,7 @@ from inferd.models.loading import open_model
 from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.matcher import GrammarCompiler, GrammarError, Matcher
 from inferd.weights.files import ModelFiles
-from kvd.client import root_key
+from kvd.client import root_key, tenant_label
 
 POLL_S = 1e-4
 _STORE_PATIENCE_S = 1.0
@@ -37,7 +39,7 @@ class Engine:
         device = choose_device(config, place)
         source = open_model(config, device.type)
         self._compiler = ThreadPoolExecutor(1)  # A large schema takes up to a second, which no step should wait for.
-        self._compiling: dict[int, tuple[Request, Future[Matcher]]] = {}
+        self._compiling: dict[int, tuple[Request, Origin, Future[Matcher]]] = {}
         self._grammars = None
         if config.tokenizer is not None:
             tokenizer = str(ModelFiles.of_tokenizer(config).with_tokenizer())
@@ -47,6 +49,7 @@ class Engine:
         plan = self.worker.plan
         self._transfers = Transfers(self._send, place.size) if self.worker.offload else None
         self.scheduler = Scheduler(plan.limits, Cache(plan.spec.groups, plan.units), self._transfers)
+        self._forgetter = Forgetter(self.scheduler.cache, self.scheduler.publisher)
         self.info = EngineInfo(
             max_model_len=plan.limits.max_model_len,
             max_num_seqs=plan.limits.max_seqs,
@@ -59,29 +62,34 @@ class Engine:
         self._shares_prefixes = config.enable_prefix_caching
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
+        self.on_forgot: Callable[[Forgot], object] = lambda forgot: None
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and not self._endings and not self._compiling
+        return self.scheduler.is_idle and self._forgetter.is_idle and not self._endings and not self._compiling
 
     def add(self, request: Request) -> None:
+        tenant = tenant_label(request.cache_salt) if request.tenant is None else request.tenant
+        origin = self._forgetter.new_origin(tenant)
         if request.grammar is None:
-            self._enqueue(request, None)
+            self._enqueue(request, origin, None)
         else:
             self._compiling[request.id] = (
                 request,
+                origin,
                 self._compiler.submit(self._matcher, request.grammar, request.stop_token_ids),
             )
 
     def stop(self, request_id: int, kept_tokens: int) -> None:
         if compiling := self._compiling.pop(request_id, None):
-            compiling[1].cancel()
+            compiling[-1].cancel()
         self.scheduler.stop(request_id, kept_tokens)
         self._changed = True
 
     def collect(self) -> list[Output]:
         """Commits the transfers and steps that have finished."""
         self._collect_transfers()
+        self._forget()
         outputs = self._collect_grammars()
         now = time.monotonic()
         while self._pending and self._pending[0].is_done():
@@ -131,10 +139,18 @@ class Engine:
         self._followers.close()
         self.worker.close()
 
-    def _enqueue(self, request: Request, matcher: Matcher | None) -> None:
+    def _forget(self) -> None:
+        """A notice is confirmed by a later call than the one that takes it, so the server hears of it first."""
+        self._forgetter.confirm()
+        while self.worker.forgettings:
+            self._forgetter.forget(notice := self.worker.forgettings.popleft())
+            self.on_forgot(Forgot(notice.scope))
+
+    def _enqueue(self, request: Request, origin: Origin, matcher: Matcher | None) -> None:
         root = root_key(model=self.worker.root, salt=request.cache_salt)
         # Under a root of its own, a request still finds its blocks after preemption, and no other request does.
-        self.scheduler.add(Sequence(request, root if self._shares_prefixes else os.urandom(len(root)), matcher))
+        root = root if self._shares_prefixes else os.urandom(len(root))
+        self.scheduler.add(Sequence(request, root, matcher, origin))
         self._changed = True
 
     def _matcher(self, grammar: Grammar, stop_token_ids: list[int]) -> Matcher:
@@ -145,10 +161,10 @@ class Engine:
     def _collect_grammars(self) -> list[Output]:
         """Returns the errors."""
         errors = []
-        for request, matcher in [pair for pair in self._compiling.values() if pair[1].done()]:
+        for request, origin, matcher in [entry for entry in self._compiling.values() if entry[-1].done()]:
             del self._compiling[request.id]
             try:
-                self._enqueue(request, matcher.result())
+                self._enqueue(request, origin, matcher.result())
             except GrammarError as error:
                 errors.append(Output(request.id, [], "error", str(error)))
         return errors

@@ -24,7 +24,7 @@ from inferd.errors import StartupError
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.models.loading import ModelSource
 from inferd.models.shard import Shard
-from kvd.client import Client, KvdError, PrivateDaemon, root_key
+from kvd.client import Client, Forgetting, KvdError, PrivateDaemon, root_key
 from kvd.sizes import format_size
 
 log = logging.getLogger("inferd")
@@ -40,6 +40,8 @@ class Worker:
         self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
         self._short_prefills: list[ShortPrefill] = []
         self.offload: Offload | None = None
+        self.forgettings: deque[Forgetting] = deque()
+        """Filled by kvd's client, on rank 0 alone."""
         try:
             self._start(config, source, place, device)
         except BaseException as error:
@@ -119,7 +121,8 @@ class Worker:
         self.decoder = Decoder(self.space)
         if directory is not None:
             groups = kvd_groups(self.space, place)
-            client = Client(directory, self.root.hex(), groups, model=config.served_name or config.model, team=team)
+            model, on_forget = config.served_name or config.model, None if place.rank else self.forgettings.append
+            client = Client(directory, self.root.hex(), groups, model=model, team=team, on_forget=on_forget)
             self._resources.callback(client.close)
             names, leads = [group.name for group in groups], place.local_rank == 0
             self.offload = Offload(client, names, leads, lambda step: dict(self._events).get(step))

@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+from inferd.engine.scheduling.origins import Origin
+
 
 class Pool:
     """Units are numbered from 1; 0 means none. A published unit that nobody holds stays findable until it is needed."""
@@ -15,6 +17,8 @@ class Pool:
         self._holders = [0] * (units + 1)
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._origins: dict[int, Origin] = {}
+        """Current for the units that have a key."""
         self._valued: set[int] = set()
         # Both in the order of eviction. All spare units go before the first valued one.
         self._idle_spare: OrderedDict[int, None] = OrderedDict()
@@ -71,23 +75,25 @@ class Pool:
         else:
             self._free.append(unit)
 
-    def publish(self, unit: int, key: bytes) -> None:
+    def publish(self, unit: int, key: bytes, origin: Origin) -> None:
         """Makes a held unit findable, unless another already has this key. It must never be written again."""
-        if key not in self._by_key:
+        if key not in self._by_key and not origin.forgotten:
             self._by_key[key] = unit
             self._keys[unit] = key
+            self._origins[unit] = origin
             self.on_change([key], True)
 
-    def publish_all(self, units: list[int], keys: list[bytes], valued: bool) -> None:
+    def publish_all(self, units: list[int], keys: list[bytes], valued: bool, origin: Origin) -> None:
         """`publish` for a whole hit, and with `valued` also `set_valued`."""
-        if self._by_key.keys().isdisjoint(keys):
+        if self._by_key.keys().isdisjoint(keys) and not origin.forgotten:
             self._by_key.update(zip(keys, units, strict=True))
             self._keys.update(zip(units, keys, strict=True))
+            self._origins.update(dict.fromkeys(units, origin))
             self._valued.update(units if valued else ())
             self.on_change(keys, True)
             return
         for unit, key in zip(units, keys, strict=True):
-            self.publish(unit, key)
+            self.publish(unit, key, origin)
             if valued:
                 self.set_valued(key, True)
 
@@ -101,11 +107,21 @@ class Pool:
             self._idle(unit)[unit] = None
 
     def forget(self) -> None:
-        """Drops every key. Held units stay with their holders."""
-        self.on_change(list(self._by_key), False)
-        self._free += [*self._idle_spare, *self._idle_valued]
-        for table in (self._idle_spare, self._idle_valued, self._by_key, self._keys, self._valued):
-            table.clear()
+        """Drops every key."""
+        self._unpublish([*self._idle_spare, *self._idle_valued, *filter(self.is_held, self._keys)])
+
+    def drop_forgotten(self) -> None:
+        self._unpublish([unit for unit in self._keys if self._origins[unit].forgotten])
+
+    def _unpublish(self, units: list[int]) -> None:
+        """Held units stay with their holders."""
+        self.on_change([self._keys[unit] for unit in units], False)
+        for unit in units:
+            if not self._holders[unit]:
+                del self._idle(unit)[unit]
+                self._free.append(unit)
+            del self._by_key[self._keys.pop(unit)]
+            self._valued.discard(unit)
 
     def _idle(self, unit: int) -> OrderedDict[int, None]:
         return self._idle_valued if unit in self._valued else self._idle_spare

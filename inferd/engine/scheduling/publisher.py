@@ -17,7 +17,8 @@ class Publisher:
         self._cache = cache
         self._transfers = transfers
         self.journal: Journal | None = None
-        self._items: list[Stored] = []
+        self._items: dict[int, list[Stored]] = {}
+        """By tenant, since a store has one."""
         self._owners: set[Sequence] = set()
         self.stores_under_way: set[int] = set()
         self._lineage = Lineage(max(1, *(group.window_blocks for group in cache.groups)))
@@ -48,7 +49,9 @@ class Publisher:
         valued = group not in self._cache.windows  # A window's pages matter only where there is a snapshot.
         if self.journal and blocks:
             self.journal.named(seq, blocks[0], blocks[-1] + 1)
-        self._cache.pools[group].publish_all([pages[at] for at in blocks], [keys[at] for at in blocks], valued)
+        self._cache.pools[group].publish_all(
+            [pages[at] for at in blocks], [keys[at] for at in blocks], valued, seq.origin
+        )
 
     def advance(self, seq: Sequence, snapshots: dict[int, int]) -> None:
         """After a step with finite output. Takes over the held slots in `snapshots`, by block count."""
@@ -101,12 +104,13 @@ class Publisher:
         return not stores or self._transfers is None
 
     def flush(self) -> None:
-        """Sends what has gathered as one store, so that kvd can place it side by side."""
-        if not self._items or self._transfers is None:
-            return
-        items, owners = sorted(self._items, key=lambda item: item.group), self._owners
-        self._items, self._owners = [], set()
+        """Sends what has gathered as one store for each tenant, so that kvd can place it side by side."""
+        for tenant, items in self._items.items():
+            owners = [seq for seq in self._owners if seq.origin.tenant == tenant]
+            self._send(tenant, sorted(items, key=lambda item: item.group), owners)
+        self._items, self._owners = {}, set()
 
+    def _send(self, tenant: int, items: list[Stored], owners: list[Sequence]) -> None:
         def stored(done: Done) -> None:
             self.stores_under_way.remove(done.id)
             for item in reversed(items):
@@ -114,14 +118,15 @@ class Publisher:
             for seq in owners:
                 seq.stores_under_way -= 1
 
-        self.stores_under_way.add(self._transfers.store(items, stored))
+        assert self._transfers is not None
+        self.stores_under_way.add(self._transfers.store(items, tenant, stored))
 
     def _at_boundary(self, seq: Sequence, blocks: int, slot: int) -> None:
         home = seq.home
         why = seq.snapshots.reason(blocks)
         if slot:
             assert self._cache.state is not None
-            self._cache.pools[self._cache.state].publish(slot, seq.keys[blocks - 1])
+            self._cache.pools[self._cache.state].publish(slot, seq.keys[blocks - 1], seq.origin)
             self._cache.release_state(home.reply_snapshot[1] if home.reply_snapshot else 0)
             home.reply_snapshot = (blocks, slot) if why is Keep.REPLY else None
         if why is not Keep.REPLY:
@@ -185,10 +190,11 @@ class Publisher:
         ]
 
     def _store(self, seq: Sequence, group: int, block: int, unit: int, priority: int = 0) -> None:
-        if self._transfers is None:
+        if self._transfers is None or seq.origin.forgotten:
             return
         self._cache.pools[group].hold(unit)
-        self._items.append(Stored(group, block, seq.keys[block], seq.parent_key(block), unit, priority))
+        item = Stored(group, block, seq.keys[block], seq.parent_key(block), unit, priority)
+        self._items.setdefault(seq.origin.tenant, []).append(item)
         if seq not in self._owners:
             self._owners.add(seq)
             seq.stores_under_way += 1

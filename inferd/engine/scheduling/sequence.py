@@ -8,6 +8,7 @@ import numpy as np
 
 from inferd.engine.commands import Join
 from inferd.engine.messages import HitEnd, Logprobs, Request, packed
+from inferd.engine.scheduling.origins import Origin
 from inferd.engine.scheduling.snapshots import SnapshotPlan
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammars.matcher import GrammarError, Matcher
@@ -73,8 +74,9 @@ class Sequence:
     home: Residence
     """Set while it is admitted."""
 
-    def __init__(self, request: Request, root: bytes, matcher: Matcher | None) -> None:
+    def __init__(self, request: Request, root: bytes, matcher: Matcher | None, origin: Origin | None = None) -> None:
         self.request = request
+        self.origin = origin or Origin()
         self.matcher = matcher
         self.error: str | None = None
         """Ends the request when its step is committed."""

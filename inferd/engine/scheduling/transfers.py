@@ -26,8 +26,8 @@ class Transfers:
     def load(self, lookup: int, units: list[list[tuple[int, int]]], then: Callable[[Done], None]) -> int:
         return self._start(Load(next(self._ids), lookup, units, self.finished_step), then)
 
-    def store(self, items: list[Stored], then: Callable[[Done], None]) -> int:
-        return self._start(Store(next(self._ids), items, self.finished_step), then)
+    def store(self, items: list[Stored], tenant: int, then: Callable[[Done], None]) -> int:
+        return self._start(Store(next(self._ids), items, tenant, self.finished_step), then)
 
     def collect(self, done: Done) -> None:
         then, answers = self._open[done.id]
