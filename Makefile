@@ -1,12 +1,13 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+VLLM_CPU ?= .vllm-cpu
 BIN := .venv/bin
 
 # The driver's CUDA version picks the extra. Without a GPU there is none.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 EXTRAS := dev$(if $(CUDA),$(if $(filter 12,$(CUDA)),$(shell echo ,cu12),$(shell echo ,cu13)))
 
-.PHONY: venv run test test-containers test-install test-systemd lint
+.PHONY: venv run test test-containers test-install test-systemd test-vllm lint
 
 venv: .venv/installed
 
@@ -31,6 +32,13 @@ test: venv .venv/format-libraries
 # Each way to install, with the real pip and package index.
 test-install: venv
 	$(BIN)/pytest tests/external/install $(ARGS)
+
+# Against a real vLLM, built for the CPU with g++ unless VLLM_CPU holds such a build already.
+test-vllm: venv $(VLLM_CPU)/env
+	VLLM_CPU=$(VLLM_CPU) $(BIN)/pytest tests/external/vllm $(ARGS)
+
+$(VLLM_CPU)/env:
+	PYTHON=$(PYTHON) tests/external/vllm/build $(VLLM_CPU)
 
 # These two need root, and take a few minutes each.
 test-containers: venv

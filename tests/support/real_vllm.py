@@ -9,10 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import urllib.request
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
+from huggingface_hub.constants import HF_HOME
 from safetensors.torch import save_file
 
 from tests.support import tiny
@@ -49,31 +52,64 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def kill_all(pid):
+    """`kill -9`, of the process and all that it has started."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    wait_until(lambda: not is_running(pid))
+
+
 def in_build(command, log, **variables):
     """Starts a shell command in vLLM's environment, in which kvd is this checkout."""
     assert (BUILD / "env").exists(), f"{BUILD} holds no vLLM; `make test-vllm` builds it"
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment |= {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(log.parent / "cache"), **variables}
-    environment.setdefault(
-        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface"))
-    )
+    environment = {name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "VLLM_CPU")}
+    environment |= {
+        "PYTHONPATH": str(ROOT),
+        "XDG_CACHE_HOME": str(log.parent / "cache"),
+        "HF_HOME": HF_HOME,
+    } | variables
     script = f". {shlex.quote(str(BUILD / 'env'))}; exec {command}"
     with log.open("w") as output:
-        return subprocess.Popen(
-            ["bash", "-c", script], env=environment, stdout=output, stderr=output, cwd=log.parent, process_group=0
-        )
+        return subprocess.Popen(["bash", "-c", script], env=environment, stdout=output, stderr=output, process_group=0)
 
 
-def kill_all(process):
-    """`kill -9`, of the process and all that it has started."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+class Launcher:
+    """Starts commands like `in_build`, but without importing vLLM again. Of their processes it gives only `pid`."""
+
+    def __init__(self, path):
+        self.path, self._log = path, path.with_suffix(".log")
+        script = ROOT / "tests/external/vllm/launcher.py"
+        self._pid = in_build(shlex.join(["python", str(script), str(path)]), self._log).pid
+
+    def __call__(self, command, log, **variables):
+        wait_until(lambda: self.path.exists() or not is_running(self._pid), 600)
+        assert self.path.exists(), self._log.read_text()
+        words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {command}"], text=True, cwd=ROOT).splitlines()
+        words = words[1:] if words[0] == "python" else [str(BUILD / "bin" / words[0]), *words[1:]]
+        variables["XDG_CACHE_HOME"] = str(log.parent / "cache")
+        log.touch()
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rw") as stream:
+            connection.connect(str(self.path))
+            print(json.dumps({"words": words, "log": str(log), "variables": variables}), file=stream, flush=True)
+            return SimpleNamespace(pid=int(stream.readline()))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        kill_all(self._pid)
 
 
-def kvd_flags(directory, *options):
+def kvd_flags(directory, blocks_per_chunk=1):
     """For the shell to substitute and split."""
-    return f"$({shlex.join([sys.executable, '-m', 'kvd', 'flags', 'vllm', '--dir', str(directory), *options])})"
+    options = "--dir", str(directory), "--blocks-per-chunk", str(blocks_per_chunk)
+    return f"$({shlex.join([sys.executable, '-m', 'kvd', 'flags', 'vllm', *options])})"
 
 
 class Answer(NamedTuple):
@@ -83,14 +119,14 @@ class Answer(NamedTuple):
 
 
 class Vllm:
-    def __init__(self, model, flags, log):
+    def __init__(self, model, flags, log, start=in_build, **variables):
         self.log, self.port = log, free_port()
         common = (
-            f"--host 127.0.0.1 --port {self.port} --served-model-name model --max-model-len 1024 --max-num-seqs 8 "
+            f"--host 127.0.0.1 --port {self.port} --served-model-name model --max-model-len 512 --max-num-seqs 8 "
             "--max-num-batched-tokens 512 --gpu-memory-utilization 0.01 --enforce-eager --skip-tokenizer-init"
         )
         command = f"vllm serve {shlex.quote(str(model))} {common} {flags}"
-        self.process = in_build(command, log, VLLM_SERVER_DEV_MODE="1", VLLM_WORKER_MULTIPROC_METHOD="fork")
+        self.pid = start(command, log, VLLM_SERVER_DEV_MODE="1", **variables).pid
         try:
             wait_until(self._is_ready, 600)
         except BaseException:
@@ -98,9 +134,10 @@ class Vllm:
             raise
 
     def _is_ready(self):
-        assert self.process.poll() is None, self.log.read_text()[-6000:]
+        assert is_running(self.pid), self.log.read_text()[-6000:]
         with contextlib.suppress(OSError):
             return self.open("/health").status == 200
+        return time.sleep(0.3)
 
     def open(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
@@ -132,7 +169,7 @@ class Vllm:
         return sum(float(value) for labels, value in samples if label in labels)
 
     def kill(self):
-        kill_all(self.process)
+        kill_all(self.pid)
 
     def __enter__(self):
         return self

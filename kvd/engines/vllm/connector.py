@@ -99,7 +99,8 @@ class KvdSpec(base.OffloadingSpec):
         self.namespace = identity.namespace(self._vllm_config, self._cache_config, pages, self._run)
 
     def get_manager(self) -> Manager:
-        return Manager([group.group_id for group in self.config.groups], self._open_index)
+        group_ids = [group.group_id for group in self.config.groups]
+        return Manager(group_ids, self._open_index, announces=self.config.enable_kv_cache_events)
 
     def get_worker(self, kv_caches: base.CanonicalKVCaches) -> "_OffloadingWorker":
         parallel = self.config.parallel

@@ -12,17 +12,13 @@ from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvd.client import TIER_NAMES, Columns, Index, tenant_label
+from kvd.engines.vllm.events import MEDIA, Announcer
 from kvd.engines.vllm.prompt import Prompt, Shape
 from kvd.engines.vllm.retention import Retention
 
 STEP_PATIENCE_S = 0.01
 """How long one step waits for all its lookups. A request whose answer comes later is taken up in a later step."""
 _SOURCES = {"ram": CacheHitSource.HOST, "disk": CacheHitSource.DISK, "remote": CacheHitSource.EXTERNAL_UNSPECIFIED}
-_MEDIA = {
-    "ram": (base.Medium.CPU, base.Locality.LOCAL),
-    "disk": (base.Medium.STORAGE, base.Locality.LOCAL),
-    "remote": (base.Medium.STORAGE, base.Locality.REMOTE),
-}
 
 
 @dataclass
@@ -49,7 +45,10 @@ class _Request:
 class Manager(base.OffloadingManager):
     """It holds nothing in kvd. An object that is evicted between the lookup and the load costs a recompute."""
 
-    def __init__(self, group_ids: Sequence[int], open_index: Callable[[str, bool], tuple[Index, Shape]]) -> None:
+    def __init__(
+        self, group_ids: Sequence[int], open_index: Callable[[str, bool], tuple[Index, Shape]], announces: bool
+    ) -> None:
+        self._announces = announces
         self._open_index = open_index
         self._groups = {group_id: number for number, group_id in enumerate(group_ids)}
         self._requests: dict[str, _Request] = {}
@@ -63,6 +62,7 @@ class Manager(base.OffloadingManager):
         """Before the first request, once the workers have named their namespace."""
         self._index, self._shape = self._open_index(namespace, tails)
         self._retention = Retention(self._index)
+        self._announcer = Announcer(self._index) if self._announces else None
 
     # The connector passes on what vLLM does not tell a manager.
 
@@ -98,8 +98,12 @@ class Manager(base.OffloadingManager):
         self._patience_s = max(0.0, self._patience_s - (time.monotonic() - start_s))
         if tier is None:
             return LookupResult.RETRY
-        allowed = tier and req_context.load_tier_filter.allows(*_MEDIA[TIER_NAMES[tier]])
-        return LookupResult.HIT if allowed else LookupResult.MISS
+        if not tier or not req_context.load_tier_filter.allows(*MEDIA[TIER_NAMES[tier]]):
+            return LookupResult.MISS
+        if self._announcer:
+            self._announcer.follow(prompt.name(*name), key)
+            self._announcer.settle(prompt.name(*name), TIER_NAMES[tier])
+        return LookupResult.HIT
 
     def commit_hits(
         self, keys: Collection[OffloadKey], req_context: ReqContext
@@ -126,6 +130,9 @@ class Manager(base.OffloadingManager):
             if not state.prompt.known_tier(*name)
         ]
         self._storing.update(new)
+        if self._announcer:
+            for key, name in zip(new, self._names(state.prompt, new), strict=True):
+                self._announcer.follow(state.prompt.name(*name), key)
         return base.PrepareStoreOutput(new, self._begin_job(state, new) if new else Objects([], state.tenant), [])
 
     def on_request_finished(self, req_context: ReqContext) -> None:
@@ -150,17 +157,22 @@ class Manager(base.OffloadingManager):
             state.jobs -= 1
             if transfer.trigger is not None:
                 self._storing.difference_update(transfer.keys)
-                for name in self._names(state.prompt, transfer.keys) if transfer.success else ():
-                    state.prompt.stored(*name)
+                for name in self._names(state.prompt, transfer.keys):
+                    if transfer.success:
+                        state.prompt.stored(*name)
+                    if self._announcer:
+                        self._announcer.settle(state.prompt.name(*name), "ram" if transfer.success else "none")
             elif not transfer.success:
                 state.prompt.distrust()  # so that the recomputed objects are stored again
             self._forget_if_over(state)
-        return base.StepResult()
+        return base.StepResult(events=self._announcer.take() if self._announcer else [])
 
     def reset_cache(self) -> None:
         """vLLM's weights may have changed in memory, so from now on it shares no keys with its past or with others."""
         self._private_salt, self._was_reset = secrets.token_bytes(16), True
         self._storing.clear()
+        if self._announcer:
+            self._announcer.clear()
         self._requests = {name: state for name, state in self._requests.items() if not state.finished}
         for state in self._requests.values():
             state.prompt, state.jobs = self._new_prompt(state.request), 0

@@ -52,6 +52,10 @@ class Prompt:
                 return None
         return self._tiers[group][place] if place < self._answered_places else None
 
+    def name(self, group: int, place: int) -> tuple[str, bytes]:
+        """What kvd calls the object."""
+        return self._shape.groups[group].name, self._keys[place]
+
     def known_tier(self, group: int, place: int) -> int:
         return self._tiers[group][place]
 
