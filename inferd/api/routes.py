@@ -43,6 +43,8 @@ class Routes:
         self.generator = Generator(engine, model.tokenizer, metrics, settings)
         self._responses = ResponseStore()
         self._created = int(time.time())
+        if tokenizer := model.tokenizer:
+            engine.on_forget.append(lambda scope: tokenizer.forget())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         def begin(body: ChatBody) -> Reply:

@@ -60,6 +60,7 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
     encoder = msgspec.msgpack.Encoder()
     pulse, stats_due_s = Pulse(engine), 0.0
     pulse.start()
+    engine.on_forgot = lambda forgot: link.send(encoder.encode(forgot))
     while True:
         intake_ends_s = None
         while link.poll(_IDLE_WAIT_MS if engine.is_idle and intake_ends_s is None else 0):

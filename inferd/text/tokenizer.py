@@ -99,6 +99,12 @@ class Tokenizer:
     ) -> list[int]:
         return self.encode_pieces(text, add_special_tokens, cache_salt, limit).ids
 
+    def forget(self) -> None:
+        """Drops the remembered pieces, which are users' text."""
+        with self._lock:
+            self._pieces.clear()
+            self._cached_bytes = 0
+
     def encode_pieces(self, text: str, add_special_tokens: bool, cache_salt: str, limit: TokenLimit | None) -> Encoded:
         """What `control` has escaped stays ordinary text. Pieces are remembered for each `cache_salt`, so timing tells
         nobody what others have sent."""

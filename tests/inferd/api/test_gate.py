@@ -22,6 +22,8 @@ from inferd.api.gate.budget import Budget, Share
 from inferd.api.gate.listener import Certificates
 from inferd.api.settings import Cors, Tls
 from inferd.errors import StartupError
+from inferd.text.tokenizer import Tokenizer
+from kvd.scope import Scope
 from kvd.tenants import NO_TENANT, tenant_label
 from tests.support.abuse import clients
 from tests.support.server import wait_for
@@ -182,6 +184,19 @@ def test_a_request_can_be_evicted_by_its_key_its_logged_tenant_or_its_salt(scrip
     assert [request.tenant for request in server.engine.requests] == [tenant_label("one"), tenant_label(logged, "s")]
     salts(server := scripted(api_keys=["one"]), (one, None), (one, "s"))
     assert [request.tenant for request in server.engine.requests] == [NO_TENANT, tenant_label("s")]
+
+
+def test_an_eviction_empties_what_the_tokenizer_remembers(scripted, monkeypatch):
+    server, emptied = scripted(), []
+    forget = Tokenizer.forget
+    monkeypatch.setattr(
+        Tokenizer, "forget", lambda self: emptied.append((len(self._pieces), forget(self), len(self._pieces)))
+    )
+    assert server.request("/tokenize", {"prompt": "a secret " * 100})[0] == 200
+    for listener in server.engine.on_forget:
+        listener(Scope())
+    [(before, _, after)] = emptied
+    assert before > after == 0
 
 
 def test_a_scraper_needs_no_key_that_buys_inference(scripted):
