@@ -209,7 +209,8 @@ def _pieces(entry: Entry, rows: Sequence[range], matrix: torch.Tensor) -> Iterat
 def _as_separate_tensors(entry: Entry) -> Iterator[tuple[str, Entry]]:
     """Lists a tensor that stacks all experts as the per-expert tensors of the other layout."""
     module, _, leaf = entry.name.rpartition(".")
-    if not (module.endswith(".experts") and leaf in _FUSED_EXPERTS and entry.dtype in DTYPES):
+    leaf, scales, rest = leaf.partition("_scale_inv")  # transformers stacks the scales of FP8 experts too.
+    if rest or not (module.endswith(".experts") and leaf in _FUSED_EXPERTS and entry.dtype in DTYPES):
         yield entry.name, entry
         return
     projections = _FUSED_EXPERTS[leaf]
@@ -220,7 +221,7 @@ def _as_separate_tensors(entry: Entry) -> Iterator[tuple[str, Entry]]:
     for expert in range(entry.shape[0]):
         for projection in projections:
             yield (
-                f"{module}.{expert}.{projection}.weight",
+                f"{module}.{expert}.{projection}.weight{scales}",
                 Entry(entry.file, entry.name, entry.dtype, shape, offset_bytes),
             )
             offset_bytes += math.prod(shape) * DTYPES[entry.dtype].itemsize

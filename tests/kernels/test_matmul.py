@@ -41,6 +41,7 @@ def columns_among_nan(rows, inputs, dtype):
         ("fp8", 48, 88, (8, 8), "silu"),
         ("fp8", 24, 64, (1, 64), None),
         ("fp8", 24, 200, (1, 256), None),
+        ("int8", 24, 96, 32, "silu"),
         ("int4", 128, 128, 64, "silu"),
         ("int4", 20, 512, 128, None),
         ("int4", 20, 96, 8, None),

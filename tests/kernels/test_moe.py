@@ -54,11 +54,11 @@ def test_kernels_match_the_plain_block(kind, shared, path, tokens, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "shared"), [*FORMATS, ("int4", "dense")])
+@pytest.mark.parametrize(("kind", "shared"), [*FORMATS, ("int4", "int8"), ("int8", None)])
 @pytest.mark.parametrize(("hidden", "width"), [(512, 512), (1024, 64)], ids=["square", "shard"])
 def test_bfloat16_is_right_repeatable_and_within_its_scratch(kind, shared, hidden, width, monkeypatch):
     monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")
-    block = {"fp8": (64, 64), "int4": 64, "asymmetric int4": 32}.get(kind) if width == 64 else None
+    block = {"fp8": (64, 64), "int4": 64, "int8": 64, "asymmetric int4": 32}.get(kind) if width == 64 else None
     experts = random_experts(kind, 32, 8, hidden, width, shared, block, dtype=torch.bfloat16, device="cuda")
     for tokens in (1, 3, 40, 300, 16384):
         x, logits = inputs(tokens, experts, torch.bfloat16)

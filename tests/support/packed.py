@@ -2,11 +2,11 @@
 
 import torch
 
-from inferd_kernels.matmul import AsymmetricInt4, Dense, Fp8, Int4, Nvfp4
+from inferd_kernels.matmul import AsymmetricInt4, Dense, Fp8, Int4, Int8, Nvfp4
 from inferd_kernels.matmul.weights import packed_words
 from inferd_kernels.moe import Experts, Mlp
 
-KINDS = ("dense", "fp8", "int4", "asymmetric int4", "nvfp4")
+KINDS = ("dense", "fp8", "int8", "int4", "asymmetric int4", "nvfp4")
 
 
 def random_weight(kind, *shape, dtype=torch.float32, device="cpu", block=None):
@@ -24,6 +24,9 @@ def random_weight(kind, *shape, dtype=torch.float32, device="cpu", block=None):
         return Fp8(
             values.to(torch.float8_e4m3fn), scales(-(-outputs // rows), -(-inputs // columns)) / 64, rows, columns
         )
+    if kind == "int8":
+        group, values = block or 128, torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
+        return Int8(values, (scales(outputs, inputs // group) / 74).to(dtype), group)
     words = torch.randint(-(2**15), 2**15, (*stack, outputs, packed_words(inputs)), dtype=torch.int16, device=device)
     if kind.endswith("int4"):
         group = block or 128

@@ -37,46 +37,49 @@ def to_scaled_fp8(weight, per_output=False):
     return {"weight": stored["weight"], "weight_scale": scale, "input_scale": torch.tensor(0.1)}, matrix
 
 
-def round_to_int4(weight, group, symmetric=True):
+def round_to_integers(weight, group, symmetric=True, bits=4):
     """Codes [outputs, inputs], scales and zero points [outputs, groups], and the matrix that they stand for."""
-    parts, group_of = weight.split(group, 1), torch.arange(weight.shape[1]) // group
+    parts, group_of, top = weight.split(group, 1), torch.arange(weight.shape[1]) // group, 2**bits - 1
     low, high = (torch.stack([getattr(part, end)(1) for part in parts], 1) for end in ("amin", "amax"))
-    scales = (torch.maximum(-low, high) / 7.5 if symmetric else (high - low) / 15).half()
-    zeros = torch.full(scales.shape, 8) if symmetric else (-low / scales).round().clamp(1, 15).long()
-    codes = ((weight / scales[:, group_of]).round() + zeros[:, group_of]).clamp(0, 15).long()
+    scales = ((2 * torch.maximum(-low, high) if symmetric else high - low) / top).half()
+    zeros = torch.full(scales.shape, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(1, top).long()
+    codes = ((weight / scales[:, group_of]).round() + zeros[:, group_of]).clamp(0, top).long()
     return codes, scales, zeros, (codes - zeros[:, group_of]) * scales[:, group_of].float()
 
 
-def in_words(numbers, order=range(8)):
-    """Each eight numbers of a row as an int32, whose n-th nibble holds the number `order[n]`."""
-    numbers = torch.nn.functional.pad(numbers, (0, -numbers.shape[1] % 8))
-    return sum(numbers[:, source::8] << 4 * nibble for nibble, source in enumerate(order)).int()
+def in_words(numbers, bits=4, order=None):
+    """A row's numbers as int32 words, each filled from its low bits up with its numbers in this order."""
+    count = 32 // bits
+    numbers = torch.nn.functional.pad(numbers, (0, -numbers.shape[1] % count))
+    return sum(numbers[:, source::count] << bits * place for place, source in enumerate(order or range(count))).int()
 
 
 def contiguous(**tensors):
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def to_gptq(weight, group=16, stored_zero=8, symmetric=True):
-    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric)
-    words, order = in_words(zeros.T + stored_zero - 8), torch.arange(weight.shape[1]).int() // group
-    return contiguous(qweight=in_words(codes).T, scales=scales.T, qzeros=words, g_idx=order), matrix
+def to_gptq(weight, group=16, stored_zero=8, symmetric=True, bits=4):
+    codes, scales, zeros, matrix = round_to_integers(weight, group, symmetric, bits)
+    words, order = in_words(zeros.T + stored_zero - 8, bits), torch.arange(weight.shape[1]).int() // group
+    return contiguous(qweight=in_words(codes, bits).T, scales=scales.T, qzeros=words, g_idx=order), matrix
 
 
-def to_auto_round(weight, group=16):
-    stored, matrix = to_gptq(weight, group, stored_zero=7)
+def to_auto_round(weight, group=16, bits=4):
+    stored, matrix = to_gptq(weight, group, stored_zero=7, bits=bits)
     return {name: tensor for name, tensor in stored.items() if name != "g_idx"}, matrix
 
 
 def to_awq(weight, group=16):
-    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric=False)
+    codes, scales, zeros, matrix = round_to_integers(weight, group, symmetric=False)
     order = (0, 2, 4, 6, 1, 3, 5, 7)
-    return contiguous(qweight=in_words(codes.T, order), scales=scales.T, qzeros=in_words(zeros.T, order)), matrix
+    return contiguous(qweight=in_words(codes.T, 4, order), scales=scales.T, qzeros=in_words(zeros.T, 4, order)), matrix
 
 
-def to_w4a16(weight, group=16, symmetric=True):
-    codes, scales, zeros, matrix = round_to_int4(weight, group, symmetric)
-    stored = contiguous(weight_packed=in_words(codes), weight_scale=scales, weight_shape=torch.tensor(weight.shape))
+def to_w4a16(weight, group=16, symmetric=True, bits=4):
+    codes, scales, zeros, matrix = round_to_integers(weight, group, symmetric, bits)
+    stored = contiguous(
+        weight_packed=in_words(codes, bits), weight_scale=scales, weight_shape=torch.tensor(weight.shape)
+    )
     return stored | ({} if symmetric else contiguous(weight_zero_point=in_words(zeros.T).T)), matrix
 
 
@@ -134,8 +137,8 @@ def nvfp4_config(weights=None, **changes):
     return compressed_config("nvfp4-pack-quantized", weights, **changes)
 
 
-def w4a16_config(group=16, symmetric=True, **changes):
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": group, "symmetric": symmetric}
+def w4a16_config(group=16, symmetric=True, bits=4, **changes):
+    weights = {"num_bits": bits, "type": "int", "strategy": "group", "group_size": group, "symmetric": symmetric}
     return compressed_config("pack-quantized", weights, **changes)
 
 
@@ -190,8 +193,10 @@ _RECIPES = {
     "qwen3_moe_awq": ("qwen3_moe", awq_config(modules_to_not_convert=["mlp.gate"]), {_PROJECTIONS: to_awq}),
     "qwen3_5_auto_round": (
         "qwen3_5",
-        auto_round_config(block_name_to_quantize=_LAYERS, extra_config={".*down_proj.*": {"group_size": 32}}),
-        {"model.*down_proj$": partial(to_auto_round, group=32), f"model{_PROJECTIONS}": to_auto_round},
+        auto_round_config(
+            block_name_to_quantize=_LAYERS, extra_config={".*down_proj.*": {"group_size": 32, "bits": 8}}
+        ),
+        {"model.*down_proj$": partial(to_auto_round, group=32, bits=8), f"model{_PROJECTIONS}": to_auto_round},
     ),
     "qwen3_5_moe_modelopt": (
         "qwen3_5_moe",

@@ -6,7 +6,7 @@ import msgspec
 
 from inferd.errors import StartupError
 from inferd.weights.formats.base import WeightFormat
-from inferd.weights.formats.int4 import AwqInt4, GptqInt4
+from inferd.weights.formats.integers import AwqIntegers, GptqIntegers
 from inferd.weights.names import part_of, spellings
 from inferd.weights.schemes.scheme import Scheme, fingerprint
 from inferd.weights.schemes.settings import GroupSize, matcher, parse, require
@@ -69,13 +69,13 @@ def _format(config: dict[str, Any], packing: str | None, modules: str) -> Weight
     module = parse(config, _Module)
     if module.bits >= 16:
         return None
-    require(module, "bits", (4,), f"{module.bits}-bit AutoRound, for {modules:.200},")
+    require(module, "bits", (4, 8), f"{module.bits}-bit AutoRound, for {modules:.200},")
     require(module, "data_type", ("int", "int_sym", "int_asym"), "AutoRound with other numbers than integers")
     require(module, "act_bits", (None, 16, 32), "AutoRound with quantised activations")
     if packing == _AWQ_PACKING:
-        return AwqInt4(module.group_size, module.sym)
+        return AwqIntegers(module.bits, module.group_size, module.sym)
     if packing is None and not module.sym:
         raise StartupError(
             "asymmetric AutoRound needs a packing_format in config.json, to say how it stores zero points"
         )
-    return GptqInt4(module.group_size, module.sym, _STORES_LESS_ONE[packing or "auto_round:auto_gptq"])
+    return GptqIntegers(module.bits, module.group_size, module.sym, _STORES_LESS_ONE[packing or "auto_round:auto_gptq"])

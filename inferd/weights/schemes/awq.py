@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from inferd.errors import StartupError
-from inferd.weights.formats.int4 import AwqInt4
+from inferd.weights.formats.integers import AwqIntegers
 from inferd.weights.names import spellings
 from inferd.weights.schemes.scheme import Scheme
 from inferd.weights.schemes.settings import GroupSize, parse, require
@@ -25,17 +25,14 @@ class _Settings(msgspec.Struct):
 
 def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config, _Settings)
-    require(settings, "bits", (4,), f"{settings.bits}-bit AWQ")
     for field in ("version", "format"):
         require(settings, field, ("gemm", "GEMM"), "AWQ packed for another kernel than GEMM")
     if settings.backend == "llm-awq":
         raise StartupError("AWQ in llm-awq's own packing is not supported: see backend in config.json")
     skipped = sorted(settings.modules_to_not_convert or [])
-    form = AwqInt4(settings.group_size, symmetric=not settings.zero_point)
+    form = AwqIntegers(settings.bits, settings.group_size, symmetric=not settings.zero_point)
     # AutoAWQ leaves out every module whose name contains an entry.
     chosen = Scheme.of(
-        form,
-        lambda name: not any(entry in spelling for entry in skipped for spelling in spellings(name)),
-        [skipped, settings.zero_point],
+        form, lambda name: not any(entry in one for entry in skipped for one in spellings(name)), skipped
     )
     return replace(chosen, packs_head=settings.lm_head)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -10,15 +9,17 @@ import msgspec
 from inferd.errors import StartupError
 from inferd.weights.formats.base import WeightFormat
 from inferd.weights.formats.fp8 import BlockFp8, ChannelFp8, TensorFp8
-from inferd.weights.formats.int4 import CompressedInt4
+from inferd.weights.formats.integers import CompressedIntegers
 from inferd.weights.formats.nvfp4 import PackedNvfp4
+from inferd.weights.names import canonical
 from inferd.weights.schemes.scheme import Scheme, fingerprint
-from inferd.weights.schemes.settings import BlockSize, GroupSize, matcher, parse, require
+from inferd.weights.schemes.settings import BlockSize, GroupSize, is_fp8_by_tensor, matcher, parse, require
 from inferd_kernels.matmul.weights import NVFP4_GROUP
 
 _ALL = "Linear"
 _PACKINGS = {
     ("int", 4): ("pack-quantized",),
+    ("int", 8): ("pack-quantized",),
     ("float", 4): ("nvfp4-pack-quantized",),
     ("float", 8): ("float-quantized", "naive-quantized"),
 }
@@ -46,7 +47,7 @@ class _Settings(msgspec.Struct):
     config_groups: dict[str, _Group] = {}
     ignore: list[str] | None = None
     quantization_status: str = "compressed"
-    kv_cache_scheme: _Numbers | None = None
+    kv_cache_scheme: dict[str, Any] | None = None
     sparsity_config: Any = None
     transform_config: Any = None
 
@@ -73,26 +74,24 @@ def scheme(config: dict[str, Any]) -> Scheme:
     ignored = sorted(settings.ignore or [])
     is_ignored = _named(ignored)
     # As in the library, a name wins over a pattern, and a pattern over a class.
-    names = {
-        form: [t for t in formats if formats[t] == form and t != _ALL and "re:" not in t] for form in formats.values()
-    }
-    rules = [(_named(targets), form) for form, targets in names.items()]
-    rules += [(_named([target]), formats[target]) for target in sorted(formats) if "re:" in target]
+    by_name = {canonical(target): form for target, form in formats.items()}
+    by_pattern = [(_named([target]), formats[target]) for target in sorted(formats) if target.startswith("re:")]
 
-    def declared(name: str, usual: WeightFormat | None = formats.get(_ALL)) -> WeightFormat | None:  # noqa: B008
-        return None if is_ignored(name) else next((form for matches, form in rules if matches(name)), usual)
+    def targeted(name: str) -> WeightFormat | None:
+        return by_name.get(canonical(name)) or next((form for matches, form in by_pattern if matches(name)), None)
 
-    only_format = next(iter(names)) if len(names) == 1 else None
-    if only_format == PackedNvfp4():  # Stored cache keys have this description.
-        chosen = replace(Scheme.of(only_format, choice=[sorted(formats), ignored]), declared=declared)
+    distinct = set(formats.values())
+    if distinct == {PackedNvfp4()}:  # Stored cache keys have this description.
+        description = f"PackedNvfp4() {fingerprint([sorted(formats), ignored])}"
     else:
-        chosen = Scheme(f"compressed-tensors {fingerprint(settings)}", declared, only_format)
-    has_kv_scales = cache is not None and (cache.type, cache.num_bits, cache.strategy or "tensor") == (
-        "float",
-        8,
-        "tensor",
+        description = f"compressed-tensors {fingerprint(settings)}"
+    return Scheme(
+        description,
+        lambda name: None if is_ignored(name) else targeted(name) or formats.get(_ALL),
+        only_format=distinct.pop() if len(distinct) == 1 else None,
+        packs_head=targeted("lm_head") is not None and not is_ignored("lm_head"),
+        has_kv_scales=is_fp8_by_tensor(cache),
     )
-    return replace(chosen, packs_head=declared("lm_head", None) is not None, has_kv_scales=has_kv_scales)
 
 
 def _format(group: _Group, weights: _Numbers, packing: str) -> WeightFormat:
@@ -100,14 +99,15 @@ def _format(group: _Group, weights: _Numbers, packing: str) -> WeightFormat:
     if packing not in _PACKINGS.get(kind, ()):
         raise StartupError(
             f"compressed-tensors' {weights.num_bits}-bit {weights.type!r:.200} weights in the format {packing!r:.200} "
-            "are not supported (only 4-bit integers as W4A16 has them, FP8 and NVFP4)"
+            "are not supported (only W4A16, W8A16, FP8 and NVFP4)"
         )
     require(group, "output_activations", (None,), "quantising a layer's output")
     # "weight" and "static" order only the calibration, and store the columns where they were.
     require(weights, "actorder", (None, False, "weight", "static"), "activation order (act-order) by group")
-    if kind == ("int", 4):
-        require(weights, "strategy", ("group", "channel"), "4-bit integers with these scales")
-        return CompressedInt4((weights.strategy == "group" and weights.group_size) or -1, weights.symmetric)
+    if weights.type == "int":
+        require(weights, "strategy", ("group", "channel"), "integers with these scales")
+        group_size = weights.group_size if weights.strategy == "group" else None
+        return CompressedIntegers(weights.num_bits, group_size or -1, weights.symmetric)
     require(weights, "symmetric", (True,), "a zero point on floats")
     if kind == ("float", 4):
         require(weights, "strategy", ("tensor_group",), "4-bit floats other than NVFP4")

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from inferd.errors import StartupError
-from inferd.weights.formats.int4 import GptqInt4
-from inferd.weights.schemes.scheme import Scheme
+from inferd.weights.formats.integers import GptqIntegers
+from inferd.weights.schemes.scheme import Scheme, fingerprint
 from inferd.weights.schemes.settings import GroupSize, listed, matcher, parse, require
 
 
@@ -30,7 +30,7 @@ class _Settings(msgspec.Struct):
 
 def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config, _Settings)
-    require(settings, "bits", (4,), f"{settings.bits}-bit GPTQ")
+    require(settings, "bits", (4, 8), f"{settings.bits}-bit GPTQ")
     require(settings, "desc_act", (False,), "GPTQ with activation order (act-order)")
     for field in ("checkpoint_format", "format"):
         require(settings, field, ("gptq", "gptq_v2"), "GPTQ repacked for another kernel")
@@ -56,6 +56,7 @@ def scheme(config: dict[str, Any]) -> Scheme:
 
     choice = [list(settings.dynamic or {}), settings.modules_to_not_convert or [], only]
     stores_less_one = "gptq_v2" not in (settings.checkpoint_format, settings.format)
-    form = GptqInt4(settings.group_size, settings.sym, stores_less_one)
-    chosen = Scheme.of(form, chooses, choice if settings.sym else [choice, "asymmetric", stores_less_one])
-    return replace(chosen, packs_head=settings.lm_head)
+    form = GptqIntegers(settings.bits, settings.group_size, settings.sym, stores_less_one)
+    # Stored cache keys have this name for the usual kind.
+    name = f"GptqInt4(group_size={form.group_size})" if form.bits == 4 and form.symmetric else repr(form)
+    return replace(Scheme.of(form, chooses), description=f"{name} {fingerprint(choice)}", packs_head=settings.lm_head)

@@ -11,7 +11,7 @@ from inferd.weights.formats.fp8 import BlockFp8, ChannelFp8, TensorFp8
 from inferd.weights.formats.nvfp4 import ModelOptNvfp4
 from inferd.weights.names import canonical, part_of
 from inferd.weights.schemes.scheme import Scheme, fingerprint
-from inferd.weights.schemes.settings import matcher, parse, require
+from inferd.weights.schemes.settings import is_fp8_by_tensor, matcher, parse, require
 from inferd_kernels.matmul.weights import NVFP4_GROUP
 
 # Algorithms that differ only in how they round activations store the same weights.
@@ -43,9 +43,7 @@ class _Settings(_Algorithm):
 def scheme(config: dict[str, Any]) -> Scheme:
     settings = parse(config.get("quantization", config), _Settings)
     cache = settings.kv_cache_quant_algo or settings.kv_cache_scheme
-    has_kv_scales = (
-        (cache.get("type"), cache.get("num_bits")) == ("float", 8) if isinstance(cache, dict) else cache == "FP8"
-    )
+    has_kv_scales = is_fp8_by_tensor(cache) if isinstance(cache, dict) else cache == "FP8"
     if settings.quant_algo is None and cache:  # Only the cache was calibrated.
         return Scheme("ModelOpt", lambda name: None, has_kv_scales=has_kv_scales)
     if settings.quant_algo != "MIXED_PRECISION":

@@ -29,6 +29,15 @@ def require(settings: object, field: str, supported: tuple[object, ...], otherwi
         )
 
 
+def is_fp8_by_tensor(numbers: dict[str, Any] | None) -> bool:
+    """Of a `kv_cache_scheme`: whether its scales suit inferd's FP8 cache."""
+    numbers = numbers or {}
+    return (numbers.get("type"), numbers.get("num_bits")) == ("float", 8) and numbers.get("strategy") in (
+        None,
+        "tensor",
+    )
+
+
 def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
     """Whether a module's name starts with a match of any pattern, with or without the nested model's prefix."""
     patterns = list(patterns)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from inferd_kernels.matmul import plain
 from inferd_kernels.matmul.plain import Activation
-from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, Fp8, Int4, Nvfp4, Weight
+from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, Fp8, Int4, Int8, Nvfp4, Weight
 
 __all__ = [
     "LONG_CHUNK_ROWS",
@@ -14,6 +14,7 @@ __all__ = [
     "Dense",
     "Fp8",
     "Int4",
+    "Int8",
     "Nvfp4",
     "Weight",
     "gated_linear",

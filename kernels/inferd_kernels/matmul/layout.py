@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inferd_kernels.card import card_of
-from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, Int4, Nvfp4, Weight, packing_span
+from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, Int4, Int8, Nvfp4, Weight, packing_span
 
 FP8_GROUP = 128
 """FP8 arithmetic needs scales for blocks of a multiple of so many inputs."""
@@ -56,6 +56,8 @@ def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:
     if isinstance(weight, Fp8):
         layout = Layout("fp8", *sizes, weight.block_outputs, weight.block_inputs)
         return (values.view(torch.int8), weight.scales, weight.scales), layout
+    if isinstance(weight, Int8):
+        return (values, weight.scales, weight.scales), Layout("int8", *sizes, 1, weight.group)
     assert isinstance(weight, FourBit)
     blocks = (1, weight.group, packing_span(weight.inputs))
     if isinstance(weight, AsymmetricInt4):

@@ -48,6 +48,8 @@ def _decode(words: tl.tensor, QUARTER: tl.constexpr, LAYOUT: tl.constexpr, DTYPE
         values = decode_int4(words, QUARTER, DTYPE)
     elif LAYOUT.kind == "nvfp4":
         values = decode_e2m1(words, QUARTER, DTYPE)
+    elif LAYOUT.kind == "int8":
+        values = words.to(DTYPE)
     else:
         values = words
     return values

@@ -22,7 +22,7 @@ def tile_words(layout: Layout, dense_words: int) -> int:
         return layout.span // 4
     if layout.kind == "fp8":
         return FP8_GROUP if layout.block_inputs % FP8_GROUP == 0 else 64
-    return dense_words
+    return min(dense_words, 128) if layout.kind == "int8" else dense_words
 
 
 def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.device, fp8: bool) -> Tiling:

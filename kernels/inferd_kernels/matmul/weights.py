@@ -70,6 +70,17 @@ class Fp8(Weight):
 
 
 @dataclass(frozen=True, eq=False)
+class Int8(Weight):
+    """Signed bytes times a scale in the activations' dtype, one for each output and `group` of inputs."""
+
+    scales: Tensor
+    group: int
+
+    def dequantise(self, dtype: torch.dtype) -> Tensor:
+        return (self.values * self.scales.float().repeat_interleave(self.group, -1)).to(dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class FourBit(Weight):
     """Codes as `pack_codes` lays them out, and one scale for each output and `group` of inputs."""
 

@@ -21,6 +21,10 @@ from tests.support import quantised
 
 pytestmark = pytest.mark.parametrize("shape", [(256, 256), (128, 384)], ids=["square", "wide"])
 LIBRARIES = Path(sys.prefix) / "format-libraries"
+AUTO_ROUND_STAND_INS = {
+    "auto_round": {},
+    "auto_round.utils": {"get_packing_device": lambda device=None: torch.device("cpu")},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -71,17 +75,18 @@ def assert_same_tensors(theirs, ours, *names):
         assert torch.equal(theirs[name], ours[name]), name
 
 
-@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"])
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "W8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4"])
 def test_compressed_tensors(preset, shape, tmp_path):
     from compressed_tensors import compressors
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
     scheme, matrix = preset_name_to_scheme(preset, ["Linear"]), random_matrix(shape)
-    if preset.startswith("W4A16"):
+    if preset.startswith("W"):
         packing, compressor = "pack-quantized", compressors.PackedQuantizationCompressor
-        ours, expected = quantised.to_w4a16(matrix, 128, scheme.weights.symmetric)
-        _, steps, zeros, _ = quantised.round_to_int4(matrix, 128, scheme.weights.symmetric)
-        scales = {"weight_scale": steps.float(), "weight_zero_point": (zeros - 8).to(torch.int8)}
+        settings = scheme.weights.group_size or shape[1], scheme.weights.symmetric, scheme.weights.num_bits
+        ours, expected = quantised.to_w4a16(matrix, *settings)
+        _, steps, zeros, _ = quantised.round_to_integers(matrix, *settings)
+        scales = {"weight_scale": steps.float(), "weight_zero_point": (zeros - 2 ** (settings[2] - 1)).to(torch.int8)}
     elif preset == "NVFP4":
         packing, compressor = "nvfp4-pack-quantized", compressors.NVFP4PackedCompressor
         ours, expected = quantised.to_nvfp4(matrix)
@@ -97,26 +102,26 @@ def test_compressed_tensors(preset, shape, tmp_path):
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0)
     rounding = 1e-2 if preset == "NVFP4" else 1e-6  # The library decompresses that one to bfloat16.
     torch.testing.assert_close(actual, compressor.decompress(theirs, scheme)["weight"].float(), rtol=rounding, atol=0)
-    if preset.startswith("W4A16"):
+    if preset.startswith("W"):
         assert_same_tensors(theirs, ours, *ours.keys() - {"weight_scale"})
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_auto_gptq(symmetric, shape, packer, tmp_path):
+@pytest.mark.parametrize(("bits", "symmetric"), [(4, True), (4, False), (8, True)])
+def test_auto_gptq(bits, symmetric, shape, packer, tmp_path):
     library, matrix = packer("auto_gptq.nn_modules.qlinear.qlinear_cuda_old"), random_matrix(shape)
-    _, scales, zeros, expected = quantised.round_to_int4(matrix, 128, symmetric)
-    theirs = library.QuantLinear(4, 128, shape[1], shape[0], bias=False)
+    _, scales, zeros, expected = quantised.round_to_integers(matrix, 128, symmetric, bits)
+    theirs = library.QuantLinear(bits, 128, shape[1], shape[0], bias=False)
     theirs.pack(layer_with(expected), scales.float(), zeros.float(), None)
-    ours, _ = quantised.to_gptq(matrix, 128, stored_zero=7, symmetric=symmetric)
+    ours, _ = quantised.to_gptq(matrix, 128, stored_zero=7, symmetric=symmetric, bits=bits)
     assert_same_tensors(theirs.state_dict(), ours, *ours)
-    actual = loaded(tmp_path, quantised.gptq_config(128, sym=symmetric), theirs.state_dict(), shape)
+    actual = loaded(tmp_path, quantised.gptq_config(128, sym=symmetric, bits=bits), theirs.state_dict(), shape)
     assert torch.equal(actual, expected)
     assert torch.equal(actual.half(), theirs(torch.eye(shape[1])).T.half())
 
 
 def test_autoawq(shape, packer, tmp_path):
     library = packer("awq.modules.linear.gemm", {"awq.utils.utils": {"get_best_device": lambda: "cpu"}})
-    _, scales, zeros, expected = quantised.round_to_int4(random_matrix(shape), 128, symmetric=False)
+    _, scales, zeros, expected = quantised.round_to_integers(random_matrix(shape), 128, symmetric=False)
     theirs = library.WQLinear_GEMM.from_linear(layer_with(expected), 4, 128, scales=scales.T.float(), zeros=zeros.T)
     ours, _ = quantised.to_awq(random_matrix(shape), 128)
     assert_same_tensors(theirs.state_dict(), ours, *ours)
@@ -130,8 +135,8 @@ def test_autoawq(shape, packer, tmp_path):
     "packing", ["auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"]
 )
 def test_auto_round(packing, symmetric, shape, packer, tmp_path):
-    stand_ins = {"auto_round": {}, "auto_round.utils": {"get_packing_device": lambda device=None: torch.device("cpu")}}
-    _, scales, zeros, expected = quantised.round_to_int4(random_matrix(shape), 128, symmetric)
+    stand_ins = AUTO_ROUND_STAND_INS
+    _, scales, zeros, expected = quantised.round_to_integers(random_matrix(shape), 128, symmetric)
     if packing.endswith("awq"):
         library = packer("auto_round.export.export_to_awq.utils", stand_ins)
         theirs = library.WQLinear_GEMM.from_linear(layer_with(expected), 4, 128, scales=scales.T.float(), zeros=zeros.T)
@@ -141,6 +146,15 @@ def test_auto_round(packing, symmetric, shape, packer, tmp_path):
         theirs.device = "cpu"
         theirs.pack(layer_with(expected), scales.float(), zeros.float(), None)
     config = quantised.auto_round_config(128, sym=symmetric, packing_format=packing)
+    assert torch.equal(loaded(tmp_path, config, theirs.state_dict(), shape), expected)
+
+
+def test_auto_round_in_8_bits(shape, packer, tmp_path):
+    _, scales, zeros, expected = quantised.round_to_integers(random_matrix(shape), 128, bits=8)
+    library = packer("auto_round_extension.torch.qlinear_torch_zp", AUTO_ROUND_STAND_INS)
+    theirs = library.QuantLinear(8, 128, shape[1], shape[0], bias=False)
+    theirs.pack(layer_with(expected), scales.float(), zeros.float(), None)
+    config = quantised.auto_round_config(128, extra_config={"w": {"bits": 8}})
     assert torch.equal(loaded(tmp_path, config, theirs.state_dict(), shape), expected)
 
 

@@ -62,6 +62,8 @@ FORMATS = {
     ),
     "w4a16": ((w4a16_config(32), "compressed-tensors"), functools.partial(to_w4a16, group=32)),
     "asymmetric w4a16": ((w4a16_config(32, False), None), functools.partial(to_w4a16, group=32, symmetric=False)),
+    "w8a16": ((w4a16_config(32, bits=8), None), functools.partial(to_w4a16, group=32, bits=8)),
+    "8-bit auto-round": ((auto_round_config(32, bits=8), None), functools.partial(to_auto_round, group=32, bits=8)),
     "awq": ((awq_config(128), "awq_marlin"), functools.partial(to_awq, group=128)),
     "auto-round": ((auto_round_config(128), None), functools.partial(to_auto_round, group=128)),
     "fp8 by channel": ((scaled_fp8_config("channel"), None), functools.partial(to_scaled_fp8, per_output=True)),
@@ -112,7 +114,9 @@ def test_every_shard_is_its_part_of_the_matrix(name, outputs, inputs, ranks, tmp
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["fp8", "gptq storing 7", "nvfp4", "asymmetric w4a16", "awq", "fp8 by channel"])
+@pytest.mark.parametrize(
+    "name", ["fp8", "gptq storing 7", "nvfp4", "asymmetric w4a16", "awq", "w8a16", "fp8 by channel"]
+)
 @pytest.mark.parametrize(("inputs", "columns"), [(1024, range(256, 512)), (704, range(88, 176))], ids=["square", "odd"])
 def test_a_shard_multiplies_right_on_the_gpu(name, inputs, columns, tmp_path):
     selection, quantise = FORMATS[name]
@@ -134,6 +138,16 @@ def test_fused_stacks_keep_each_pieces_scales(name, tmp_path, monkeypatch):
         split_outputs("{}.up", 256, 128, range(64, 192), experts=3),
     )
     assert_holds(load(tmp_path, selection, *fused), torch.cat([gate[:, 192:], gate[:, :64], up[:, 64:192]], 1))
+
+
+def test_fp8_experts_load_from_stacks_of_values_and_of_scales(tmp_path):
+    stored, matrices = zip(*(to_fp8(torch.randn(256, 128) * (expert + 1)) for expert in range(3)), strict=True)
+    stacks = {suffix: torch.stack([one[f"weight{suffix}"] for one in stored]) for suffix in ("", "_scale_inv")}
+    save_file(
+        {f"m.experts.gate_up_proj{suffix}": stack for suffix, stack in stacks.items()}, tmp_path / "model.safetensors"
+    )
+    fused = (split_outputs(f"m.experts.{{}}.{name}_proj", 128, 128, range(128), experts=3) for name in ("gate", "up"))
+    assert_holds(load(tmp_path, (fp8_config(), None), *fused), torch.stack(matrices))
 
 
 def test_gptq_with_one_group(tmp_path):
@@ -179,7 +193,7 @@ def test_gptq_tensors_that_contradict_the_config_are_refused(change, cause, tmp_
         (None, "gguf", "'gguf' is not supported"),
         (None, "gptq", "not quantised"),
         (gptq_config(), "fp8", "contradicts the checkpoint"),
-        (gptq_config(bits=8), None, "8-bit GPTQ"),
+        (gptq_config(bits=3), None, "3-bit GPTQ"),
         (gptq_config(bits="four"), None, r"\$.bits"),
         (gptq_config(0), None, "group_size"),
         (gptq_config(desc_act=True), None, "act-order"),
@@ -192,7 +206,7 @@ def test_gptq_tensors_that_contradict_the_config_are_refused(change, cause, tmp_
         (nvfp4_config({"group_size": 32}), None, "group_size=32"),
         (nvfp4_config({"actorder": "group"}), None, "act-order"),
         (compressed_config("int-quantized", {"num_bits": 8, "type": "int"}), None, "8-bit 'int' weights"),
-        (compressed_config("pack-quantized", {"num_bits": 8, "type": "int"}), None, "8-bit 'int' weights"),
+        (w4a16_config(symmetric=False, bits=8), None, "asymmetric 8-bit"),
         (scaled_fp8_config("group"), None, "FP8 with these scales"),
         (w4a16_config(sparsity_config={"format": "sparse-24-bitmask"}), None, "sparsity"),
         (
@@ -204,7 +218,7 @@ def test_gptq_tensors_that_contradict_the_config_are_refused(change, cause, tmp_
         ),
         (awq_config(version="gemv"), None, "version='gemv'"),
         (awq_config(bits=3), None, "3-bit AWQ"),
-        (auto_round_config(extra_config={"model.layers.0.mlp.gate": {"bits": 8}}), None, r"8-bit AutoRound.*mlp\.gate"),
+        (auto_round_config(extra_config={"model.layers.0.mlp.gate": {"bits": 2}}), None, r"2-bit AutoRound.*mlp\.gate"),
         (auto_round_config(data_type="nv_fp"), None, "nv_fp"),
         (auto_round_config(act_bits=8), None, "quantised activations"),
         (auto_round_config(sym=False, packing_format=None), None, "needs a packing_format"),
@@ -241,6 +255,38 @@ def test_published_configs_quantise_the_right_modules(model, expected):
     }
     quantised = [kind for kind, name in modules.items() if scheme.format_of(replicated(name, 8, 8)) != DenseFormat()]
     assert quantised == expected.split()
+
+
+def with_each_odd_value(settings):
+    """Copies of a config in which one value, at any depth, is replaced."""
+    yield from (None, True, 0, -1, 3, 2**70, 0.5, "", "(", [], [1], ["("], {}, {"(": 1}, {"x": {}})
+    for name, value in settings.items() if isinstance(settings, dict) else ():
+        yield from (settings | {name: odd} for odd in with_each_odd_value(value))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        fp8_config(modules_to_not_convert=["a"], kv_cache_scheme="static"),
+        gptq_config(dynamic={"+:w": {"bits": 4}}, modules_in_block_to_quantize=[["w"]]),
+        awq_config(modules_to_not_convert=["a"]),
+        auto_round_config(block_name_to_quantize="w", extra_config={"w.*": {"bits": 8, "group_size": 32}}),
+        w4a16_config(ignore=["a"], kv_cache_scheme={"num_bits": 8, "type": "float"}),
+        modelopt_config("NVFP4", group_size=16, kv_cache_scheme={"num_bits": 8, "type": "float"}),
+        {
+            "quant_method": "modelopt",
+            "quantization": modelopt_config("MIXED_PRECISION", quantized_layers={"w": {"quant_algo": "FP8"}}),
+        },
+    ],
+    ids=lambda config: config["quant_method"],
+)
+def test_no_value_in_a_quantization_config_gives_a_traceback(config):
+    matrix = replicated("w", 64, 64)
+    for odd in filter(lambda odd: isinstance(odd, dict), with_each_odd_value(config)):
+        try:
+            assert select_scheme(odd, None).format_of(matrix).size_bytes([matrix], torch.bfloat16) > 0
+        except StartupError as error:
+            assert "\n" not in str(error)
 
 
 def test_each_scheme_has_its_own_identity():
