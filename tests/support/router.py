@@ -54,6 +54,8 @@ class Router:
             topic, number, payload = self._socket.recv_multipart()
             assert topic.decode() == TOPIC and len(number) == 8
             self.numbers.append(int.from_bytes(number))
+            # A subscriber's first batches, also after a restart, may come before the one that begins anew for it.
+            self._has_begun &= self.numbers[-2:-1] == [self.numbers[-1] - 1]
             self.payloads.append(payload)
             for event in msgspec.msgpack.decode(payload)[1]:
                 self._has_begun |= event["type"] == "AllBlocksCleared"
