@@ -114,7 +114,7 @@ class Survey:
 
     def fork_and_engine_blocks(self) -> tuple[int, int]:
         """The fork, and the hit that the engine has by itself, in the blocks of `chain`."""
-        own = self._rule.positions([self.held[span] for span in self._chains])[0] if any(self.request.held) else ()
+        own = self._rule.positions([self.held[span] for span in self._chains])[0] if any(self.request.held) else []
         blocks_per_position = self._rule.blocks_per_position[self._counted]
         return self.fork * blocks_per_position, int(own[-1]) * blocks_per_position if len(own) else 0
 

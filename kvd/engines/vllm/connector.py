@@ -1,6 +1,7 @@
 """What vLLM imports: its offloading connector with kvd as the tier. vLLM makes one in its scheduler and each worker."""
 
 import contextvars
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,19 +127,27 @@ class KvdSpec(base.OffloadingSpec):
         return GroupRule(name, "window" if window else "paged", window, tokens)
 
 
+def _submitted(submit: Callable[..., None], *job: Any) -> bool:
+    """An exception would end vLLM, while a job that is refused costs a recompute."""
+    try:
+        submit(*job)
+    except (ValueError, KeyError) as error:
+        _log.error("vLLM's pages do not fit kvd's objects: %r", error)
+        return False
+    return True
+
+
 class _OffloadingWorker(base.OffloadingWorker):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
     def submit_store(self, job_id: int, device_ptrs: base.DevicePointers, dst_spec: Objects) -> bool:
-        self._worker.store(job_id, dst_spec.columns, device_ptrs, dst_spec.tenant)
-        return True
+        return _submitted(self._worker.store, job_id, dst_spec.columns, device_ptrs, dst_spec.tenant)
 
     def submit_load(
         self, job_id: int, src_spec: Objects, device_ptrs: base.DevicePointers, expedited: bool = False
     ) -> bool:
-        self._worker.load(job_id, src_spec.columns, device_ptrs)
-        return True
+        return _submitted(self._worker.load, job_id, src_spec.columns, device_ptrs)
 
     def get_finished(self) -> list[base.TransferResult]:
         return [base.TransferResult(*finished) for finished in self._worker.finished()]

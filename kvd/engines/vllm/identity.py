@@ -65,7 +65,7 @@ def namespace(config: Any, kv_cache_config: Any, pages: Mapping[str, torch.Tenso
 
 
 def _model(model: Any, loading: Any, config: Any, run: str) -> dict[str, Any]:
-    described = _as_text(_without_origin(model.hf_config.to_dict()))
+    described = _as_text(model.hf_config.to_dict())
     return _fields(model, _MODEL_SETTINGS) | {
         "weights": _weights(model, loading, config) or run,
         "config": described,
@@ -95,20 +95,22 @@ def _device(page: torch.Tensor) -> list[Any]:
     return [platform.machine(), re.findall(r"\b(?:avx|amx|sve|bf16|i8mm)\w*", features[1] if features else "")]
 
 
-def _without_origin(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {str(name): _without_origin(inner) for name, inner in value.items() if name not in _WHERE_FROM}
-
-
 def _fields(settings: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in names}
 
 
 def _as_text(settings: Any) -> str:
-    def plain(value: Any) -> Any:
-        if isinstance(value, set | frozenset):
-            return sorted(map(repr, value))
-        return vars(value) if dataclasses.is_dataclass(value) else repr(value)
+    return json.dumps(_plain(settings), sort_keys=True)
 
-    return json.dumps(settings, sort_keys=True, default=plain)
+
+def _plain(value: Any) -> Any:
+    """The same in every process, and wherever the model was found."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {str(name): _plain(inner) for name, inner in value.items() if name not in _WHERE_FROM}
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, str) else repr(value)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from kvd.client import KEY_BYTES, Columns, GroupRule, Index, Match
 
+MAX_HASHES = 1 << 16
+"""What one lookup can carry for groups of three block sizes. The rest of a longer prompt is not cached."""
 REFRESH_S = 1.0
 """A request that waits for longer than this asks again, since others may have stored its prefix meanwhile."""
 
@@ -107,7 +109,7 @@ class Prompt:
         if known and (known > len(self._hashes) or self._places.get(self._hashes[known - 1]) != known - 1):
             self._keys, self._places, known = [], {}, 0
             self.distrust()
-        new = self._hashes[known:]
+        new = self._hashes[known:MAX_HASHES]
         self._places.update(zip(new, range(known, known + len(new)), strict=True))
         if self._salt:
             new = [hashlib.sha256(self._salt + block_hash).digest() for block_hash in new]

@@ -1,5 +1,6 @@
 """One rank's copies between vLLM's pages and kvd. It takes vLLM's objects by their fields, and runs without vLLM."""
 
+import dataclasses
 import queue
 import time
 from collections.abc import Iterator, Sequence
@@ -43,8 +44,8 @@ def cache_groups(caches: Any, rules: Sequence[GroupRule], blocks_per_chunk: int,
             for page in references
         ]
         slots = 1 if rule.kind == "state" else blocks_per_chunk  # A chunk has only the state at its end.
-        options = {"parts": ranks, "first_part": rank, "block_tokens": rule.block_tokens, "slots_per_object": slots}
-        groups.append(Group(rule.name, rule.kind, arrays, rule.window_blocks, **options))
+        group = Group(rule.name, rule.kind, arrays, rule.window_blocks, parts=ranks, first_part=rank)
+        groups.append(dataclasses.replace(group, block_tokens=rule.block_tokens, slots_per_object=slots))
     return groups
 
 
@@ -65,7 +66,7 @@ class Worker:
             columns._replace(slots=np.where(slots == _NULL_BLOCK, -1, slots))
             for columns, slots in self._with_slots(objects, pointers)
         ]
-        future = self._client.load_keys(filled, after and after.cuda_event).future
+        future = self._client.load_keys(filled, _handle(after)).future
         self._watch(job, _Job(future, None, self._size_bytes(filled), True, after), start_s)
 
     def store(self, job: int, objects: Sequence[Columns], pointers: Any, tenant: int) -> None:
@@ -73,10 +74,10 @@ class Worker:
         filled, whole = [], True
         for columns, slots in self._with_slots(objects, pointers):
             # Another request may need just the page for which this one has a placeholder.
-            complete = (slots > _NULL_BLOCK).all(axis=1)
+            complete = slots.min(axis=1) > _NULL_BLOCK
             whole &= bool(complete.all())
             filled.append(_rows(columns._replace(slots=slots), complete))
-        storing = self._client.store_columns(filled, after and after.cuda_event, tenant=tenant)
+        storing = self._client.store_columns(filled, _handle(after), tenant=tenant)
         self._watch(job, _Job(storing.future, storing, self._size_bytes(filled), whole, after), start_s)
 
     def finished(self) -> list[Finished]:
@@ -127,6 +128,10 @@ class Worker:
     def _watch(self, number: int, job: _Job, start_s: float) -> None:
         self._jobs[number] = job
         job.future.add_done_callback(lambda _: self._done.put((number, time.monotonic() - start_s)))
+
+
+def _handle(event: torch.cuda.Event | None) -> int | None:
+    return None if event is None else event.cuda_event
 
 
 def _rows(columns: Columns, kept: np.ndarray) -> Columns:

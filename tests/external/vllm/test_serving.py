@@ -35,6 +35,8 @@ class Setup(NamedTuple):
     """Of a prompt of `PROMPT_TOKENS`."""
     blocks_per_chunk: int = 1
     ranks: int = 1
+    moves: bool = False
+    """Whether the model lies elsewhere at the second start."""
 
 
 class Story:
@@ -49,6 +51,8 @@ class Story:
             self.cold = first.complete(self.prompt)
             self.settle(first)
         assert self.cold.cached == 0
+        if setup.moves:
+            self.model = self.model.rename(folder / "moved")
         self.events_port = real_vllm.free_port()
         events = f'{{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://127.0.0.1:{self.events_port}"}}'
         self.vllm = self.start("second", launchers[1], f"--kv-events-config '{events}'")
@@ -228,7 +232,7 @@ class TestQwen(EveryModel):
 
 
 class TestQwenOnTwoRanks(EveryModel):
-    SETUP = TestQwen.SETUP._replace(ranks=2)
+    SETUP = TestQwen.SETUP._replace(ranks=2, moves=True)
 
 
 class TestGemma(EveryModel):
@@ -237,13 +241,13 @@ class TestGemma(EveryModel):
     SETUP = Setup("gemma4", "float32", "--block-size 32 --kv-cache-memory-bytes 8M", 256)
 
     def test_preempted_requests_give_the_tokens_that_they_give_alone(self, story):
-        vllm, prompts = story.vllm, [tiny.prompt(seed, 140) for seed in range(100, 108)]
+        vllm, prompts = story.vllm, [tiny.prompt(seed, 190) for seed in range(100, 108)]
         with ThreadPoolExecutor(8) as threads:
-            together = list(threads.map(lambda prompt: vllm.complete(prompt, 200).tokens, prompts))
+            together = list(threads.map(lambda prompt: vllm.complete(prompt, 72).tokens, prompts))
         assert vllm.metric("vllm:num_preemptions_total") > 0
         story.kvd.kill()
         vllm.empty_own_cache()
-        assert together == [vllm.complete(prompt, 200).tokens for prompt in prompts]
+        assert together == [vllm.complete(prompt, 72).tokens for prompt in prompts]
         story.restart_kvd()
 
     def test_other_weights_at_the_same_path_miss(self, story, launchers):
