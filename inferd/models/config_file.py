@@ -48,6 +48,8 @@ _WITHOUT_EFFECT = re.compile(
     | output_(attentions|hidden_states|router_logits)
     | return_dict | chunk_size_feed_forward | id2label | label2id | problem_type | is_encoder_decoder
     | _\w+ | \w+_version | unsloth_\w+ | metadata | auto_map | model_name
+    # Left by SmolLM2's training and export tools. Neither transformers nor vLLM reads them.
+    | is_llama_config | rope_interleaved | transformers\.js_config
     # Tokens, which the text process reads, and what belongs to the towers.
     | \w+_token_(id|index) | (vision|audio)_\w+ | language_model_only
     # These apply only with use_sliding_window, which is refused.

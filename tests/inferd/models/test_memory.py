@@ -26,11 +26,14 @@ PUBLISHED = {
     "gemma-4-26B-A4B-it": (None, 0),
     "gemma-4-E4B-it": (None, 0),
     "gemma-4-E2B-it": (None, 0),
+    "google--gemma-4-12B-it": (None, 0),
+    "Qwen--Qwen3-30B-A3B": (30_532_122_624, 0),
 }
 
 
 def published(name, folder):
-    (folder / "config.json").write_text(shared_file(f"models/configs/{name}.json").read_text())
+    path = f"published/{name}/config.json" if "--" in name else f"configs/{name}.json"
+    (folder / "config.json").write_text(shared_file(f"models/{path}").read_text())
     return folder
 
 
