@@ -43,6 +43,7 @@ class Routes:
         self.generator = Generator(engine, model.tokenizer, metrics, settings)
         self._responses = ResponseStore()
         self._created = int(time.time())
+        engine.on_forget.append(self._responses.forget)
         if tokenizer := model.tokenizer:
             engine.on_forget.append(lambda scope: tokenizer.forget())
 
@@ -173,7 +174,8 @@ class Routes:
 
 
 def _owner(salt: str | None) -> Owner:
-    return Owner(Exchange.current().tenant, salt or "")
+    exchange = Exchange.current()
+    return Owner(exchange.tenant, salt or "", exchange.tenant_label(salt or ""))
 
 
 async def _answer(work: Callable[[bytes], object]) -> web.Response:

@@ -24,7 +24,7 @@ from inferd.api.settings import Cors, Tls
 from inferd.errors import StartupError
 from inferd.text.tokenizer import Tokenizer
 from kvd.scope import Scope
-from kvd.tenants import NO_TENANT, tenant_label
+from kvd.tenants import NO_TENANT, tenant_id, tenant_label
 from tests.support.abuse import clients
 from tests.support.server import wait_for
 
@@ -197,6 +197,18 @@ def test_an_eviction_empties_what_the_tokenizer_remembers(scripted, monkeypatch)
         listener(Scope())
     [(before, _, after)] = emptied
     assert before > after == 0
+
+
+def test_a_tenants_eviction_takes_its_stored_responses_and_no_others(scripted):
+    server, callers = scripted(api_keys=["one", "two"]), [{"x-api-key": "one"}, {"x-api-key": "two"}]
+    server.say("X")
+    ids = [json.loads(server.request("/v1/responses", {"input": "hi"}, caller)[1])["id"] for caller in callers]
+    for scope, statuses in ((Scope(), [200, 200]), (Scope(tenant=tenant_id("one")), [404, 200])):
+        for listener in server.engine.on_forget:
+            listener(scope)
+        assert [
+            server.request(f"/v1/responses/{id}", None, caller)[0] for id, caller in zip(ids, callers, strict=True)
+        ] == statuses
 
 
 def test_a_scraper_needs_no_key_that_buys_inference(scripted):

@@ -11,6 +11,8 @@ import msgspec
 from inferd.api.errors import ApiError
 from inferd.api.wire import Json
 from inferd.text.errors import InputError
+from kvd.scope import Scope
+from kvd.tenants import NO_TENANT
 
 STORE_BYTES = 256 << 20
 MAX_HISTORY_BYTES = 16 << 20
@@ -24,6 +26,8 @@ class Owner(NamedTuple):
 
     tenant: str
     cache_salt: str
+    label: int = NO_TENANT
+    """The same two, as kvd knows them."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,13 @@ class ResponseStore:
 
     def __init__(self, capacity_bytes: int = STORE_BYTES) -> None:
         self._capacity_bytes = capacity_bytes
-        self._by_tenant: dict[str, OrderedDict[tuple[str, str], Stored]] = {}
+        self._by_tenant: dict[str, OrderedDict[tuple[Owner, str], Stored]] = {}
         self._held_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def put(self, owner: Owner, response_id: str, stored: Stored) -> None:
         with self._lock:
-            self._by_tenant.setdefault(owner.tenant, OrderedDict())[owner.cache_salt, response_id] = stored
+            self._by_tenant.setdefault(owner.tenant, OrderedDict())[owner, response_id] = stored
             self._held_bytes[owner.tenant] += stored.size_bytes
             self._chain(owner, stored.previous_id)
             while self._held_bytes.total() > self._capacity_bytes:
@@ -88,7 +92,16 @@ class ResponseStore:
     def delete(self, owner: Owner, response_id: str) -> None:
         with self._lock:
             self._held_bytes[owner.tenant] -= self._need(owner, response_id).size_bytes
-            del self._by_tenant[owner.tenant][owner.cache_salt, response_id]
+            del self._by_tenant[owner.tenant][owner, response_id]
+
+    def forget(self, scope: Scope) -> None:
+        """A tenant's eviction takes its responses too. Other evictions concern the cache, and end no conversation."""
+        if scope.tenant is None:
+            return
+        with self._lock:
+            for tenant, responses in self._by_tenant.items():
+                for key in [key for key in responses if scope.has(key[0].label, None)]:
+                    self._held_bytes[tenant] -= responses.pop(key).size_bytes
 
     def _need(self, owner: Owner, response_id: str) -> Stored:
         if stored := self._use(owner, response_id):
@@ -104,7 +117,7 @@ class ResponseStore:
         return chain
 
     def _use(self, owner: Owner, response_id: str) -> Stored | None:
-        responses, key = self._by_tenant.get(owner.tenant), (owner.cache_salt, response_id)
+        responses, key = self._by_tenant.get(owner.tenant), (owner, response_id)
         if responses is None or key not in responses:
             return None
         responses.move_to_end(key)
