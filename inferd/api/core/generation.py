@@ -17,7 +17,7 @@ from inferd.api.monitoring.timeline import Timeline
 from inferd.api.settings import ServerSettings
 from inferd.api.wire import Json
 from inferd.engine.client import EngineClient
-from inferd.engine.messages import Output
+from inferd.engine.messages import HitEnd, Output
 from inferd.text.tokenizer import Tokenizer
 
 _WORTH_SHARING_TOKENS = 256
@@ -30,10 +30,12 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached: Counter[str] = field(default_factory=Counter)
+    hit_end: Json | None = None
+    """Why and where the first prompt's hit ended."""
 
     def hit_details(self) -> Json:
         """What inferd says of a hit beside its length, in the same words in every dialect."""
-        return {"cached_tokens_by_tier": dict(+self.cached)}
+        return {"cached_tokens_by_tier": dict(+self.cached)} | ({"hit_end": self.hit_end} if self.hit_end else {})
 
 
 class Generator:
@@ -101,6 +103,8 @@ class Generator:
                 if piece.first and not (timeline := timelines[piece.index]).is_copy:
                     usage.prompt_tokens += timeline.prompt_tokens
                     usage.cached.update(timeline.cached)
+                if piece.hit_end and piece.index == 0:
+                    usage.hit_end = _explained(piece.hit_end, job)
                 usage.completion_tokens += len(piece.tokens)
                 unfinished -= piece.finish is not None
                 yield piece
@@ -120,6 +124,7 @@ class Generator:
                         timeline.finish = "error"
                         raise ApiError(500, f"generation failed: {output.error}", "engine_error")
                     piece = Piece(index, first=timeline.first_s is None, prompt_logprobs=output.prompt_logprobs)
+                    piece.hit_end = output.hit_end
                     reader.read(output, piece)
                     self._note(timeline, output, len(piece.tokens))
                     if piece.finish:
@@ -141,3 +146,9 @@ class Generator:
             self._metrics.first_tokens(timeline)
         else:
             self._metrics.further_tokens(tokens, timeline.last_s - before_s)
+
+
+def _explained(hit_end: HitEnd, job: Job) -> Json:
+    """It is no finer than a block. An exact place would let a caller find out another's prompt token by token."""
+    explained: Json = {"reason": hit_end.reason, "known_tokens": hit_end.known_tokens}
+    return explained | ({"messages": job.messages_in_block(hit_end.known_tokens)} if job.messages_in_block else {})

@@ -36,6 +36,8 @@ class Job:
     hides_reasoning: bool
     prompt_only: bool
     """Computing a prompt takes one step, whose token is then left out."""
+    messages_in_block: Callable[[int], list[str]] | None = None
+    """For a chat: the places in the request of the messages that reach into the block at this token position."""
 
 
 def make_job(

@@ -1,6 +1,7 @@
 """From a chat request to its prompt, its grammar and the job that generates its reply."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,13 +12,16 @@ from inferd.api.core.jobs import Job, answer_expression, make_job
 from inferd.api.core.request import ChatRequest, Options
 from inferd.api.model import TextModel
 from inferd.engine.messages import EngineInfo
-from inferd.text.conversation import Conversation
+from inferd.models.cache_groups import BLOCK_TOKENS
+from inferd.text.conversation import Conversation, Message
 from inferd.text.errors import InputError
 from inferd.text.grammars.constraints import Constraints, reply_grammar, tool_schema
 from inferd.text.nesting import check_depth
 from inferd.text.parser import ReplyParser
 from inferd.text.prompts.template import ChatPrompt
 from inferd.text.tokenizer import TokenLimit
+
+MAX_MARKS = 4
 
 
 def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
@@ -50,7 +54,8 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
     if request.max_tokens_is_a_bound and options.max_tokens:
         room = engine.max_model_len - len(prompt.tokens)
         options = msgspec.structs.replace(options, max_tokens=min(options.max_tokens, room))
-    return make_job(
+    shared_marks = [mark for mark in prompt.marks if mark <= prompt.shared_end]
+    job = make_job(
         options,
         model,
         engine,
@@ -60,10 +65,22 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
         default_max_tokens=model.defaults.generation.max_new_tokens,
         new_parser=lambda: ReplyParser(model.markup, thinking, wanted.tools, not wanted.answer),
         prompt_only=request.prompt_only,
-        resume_points=prompt.resume_points,
+        resume_points=prompt.resume_points + prompt.marks[len(shared_marks) :],
+        shared_points=[*shared_marks, prompt.shared_end],
         logprobs=request.logprobs,
         grammar=reply_grammar(model.markup, thinking, wanted),
     )
+    return dataclasses.replace(job, messages_in_block=_block_finder(prompt, request.places))
+
+
+def _block_finder(prompt: ChatPrompt, places: list[str]) -> Callable[[int], list[str]]:
+    prompt = dataclasses.replace(prompt, tokens=[])  # The job has them packed, and outlives this list.
+
+    def messages_in_block(start: int) -> list[str]:
+        first, last = prompt.message_at(start), prompt.message_at(start + BLOCK_TOKENS - 1)
+        return list(dict.fromkeys(places[first : last + 1]))
+
+    return messages_in_block
 
 
 def _conversation(request: ChatRequest, model: TextModel) -> Conversation:
@@ -72,13 +89,24 @@ def _conversation(request: ChatRequest, model: TextModel) -> Conversation:
     if options.continue_final_message and options.add_generation_prompt:
         raise InputError("continue_final_message", "add_generation_prompt must be false with it")
     return Conversation(
-        request.messages,
+        _with_last_marks(request.messages),
         tools,
         {**model.defaults.template_variables, **_variables(options)},
         add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
         continue_final_message=bool(options.continue_final_message),
         forces_call=request.tool_choice.mode == "required",
     )
+
+
+def _with_last_marks(messages: list[Message]) -> list[Message]:
+    """Each mark costs a snapshot, so only the last few count."""
+    messages, room = list(messages), MAX_MARKS
+    for index in reversed(range(len(messages))):
+        marks = messages[index].marks
+        if len(marks) > room:
+            messages[index] = msgspec.structs.replace(messages[index], marks=marks[len(marks) - room :])
+        room = max(0, room - len(marks))
+    return messages
 
 
 def _prompt(conversation: Conversation, options: Options, model: TextModel, limit: TokenLimit) -> ChatPrompt:

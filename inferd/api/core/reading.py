@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Self
 
 from inferd.api.core.jobs import Job
-from inferd.engine.messages import Logprobs, Output, Request
+from inferd.engine.messages import HitEnd, Logprobs, Output, Request
 from inferd.text.detokenizer import Detokenizer, StopStrings
 from inferd.text.events import Arguments, CallBegun, CallEnded, Event, Reasoning, Text
 from inferd.text.tokenizer import Tokenizer
@@ -21,6 +21,7 @@ class Piece:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] | None = None
+    hit_end: HitEnd | None = None
     reasoning_tokens: int = 0
     finish: str | None = None
     """`stop` or `length`. A choice whose last call is not whole ends with `length`, whatever cut it off."""

@@ -139,10 +139,10 @@ def after_the_restart(chat):
         edited = chat.send("another reply", slack=1000)
         assert edited.cached_tokens >= answers[turn].cached_tokens > 0
 
-    # The first other question on this system prompt shows where the fork is, and the rest resume there.
-    for number in range(3):
+    # Other chats on this system prompt resume at its end.
+    for number in range(2):
         chat.messages[1:] = [{"role": "user", "content": f"{number} " + "the user asks a question " * 20}]
-        other = chat.send("yes", slack=BLOCK if number else 1000)
+        other = chat.send("yes")
     assert other.cached_tokens >= BLOCK
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.agents import AGENTS, Said
+from tests.support.agents import AGENTS, MessagesAgent, Said
 from tests.support.vocabularies import PUBLISHED, published_template
 
 TOOLS = {"weather": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}}
@@ -70,6 +70,23 @@ def test_random_replies_read_the_same_in_every_dialect_under_any_chunking(script
             assert all(said == replies[0] and said.counts == replies[0].counts for said in replies), (text, limit, stop)
             finishes.add(replies[0].finish)
     assert finishes == {"stop", "calls", "length"}
+
+
+def test_each_dialect_marks_resume_points_in_its_own_words_and_only_the_last_four_count(scripted):
+    server = scripted()
+    server.say("X")
+    with clients(server) as kinds:
+        for kind, client in kinds:
+            mark = {"cache_control" if kind is MessagesAgent else "prompt_cache_breakpoint": {}}
+            parts = [{"type": "text", "text": f"Part {letter}"} | mark for letter in "ABCDE"]
+            kind(client, "Be good.", TOOLS).hear([*parts, {"type": "text", "text": "Go."}]).turn()
+            request = server.engine.requests[-1]
+            shared, own = (
+                [server.model.tokenizer.decode(list(request.prompt[:point])) for point in points]
+                for points in (request.shared_points, request.resume_points)
+            )
+            assert len(shared) == 1 and "weather" in shared[0] and "Be good" in shared[0] and "Part" not in shared[0]
+            assert [text.count("Part") for text in own if "Go." not in text] == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_a_deferred_tool_can_be_called_once_it_is_loaded_and_leaves_the_prompts_
     for messages in (ASK, loaded, [*loaded, {"role": "system", "content": [removal, addition]}]):
         create(messages=messages, tools=tools)
         prompts.append(server.prompt())
-    grammars = [request.grammar for request in server.engine.requests]
+    grammars = [request.grammar.lark for request in server.engine.requests]
     assert [("weather" in g, "tides" in g) for g in grammars] == [(0, 0), (1, 0), (0, 1)]
     assert [('"weather"' in p, '"tides"' in p) for p in prompts] == [(0, 0), (1, 0), (1, 1)]
     assert prompts[1].startswith(prompts[0]) and prompts[2].startswith(prompts[0])
@@ -104,9 +104,10 @@ def test_the_clients_helpers_accumulate_and_parse(server, client):
         message = stream.get_final_message()
     thought, said, call = message.content
     assert (thought.thinking, said.text, call.input) == ("hm", "Now.", {"city": "Köln"}) and thought.signature
+    assert 0 < message.usage.output_tokens_details.thinking_tokens < message.usage.output_tokens - 10
     server.say('{"city": "Ulm"}')
     assert client.messages.parse(**fields, output_format=Place).parsed_output == Place(city="Ulm")
-    assert "city" in server.engine.requests[-1].grammar
+    assert "city" in server.engine.requests[-1].grammar.lark
 
 
 def test_each_way_to_stop_has_its_reason(server, create):

@@ -10,10 +10,12 @@ import socket
 from pathlib import Path
 
 import aiohttp
+import openai
 import pytest
 from click.testing import CliRunner
 
 from inferd.cli import main
+from tests.support.agents import AGENTS, MessagesAgent
 from tests.support.server import Kvd, Server, wait_for
 from tests.support.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
 
@@ -56,12 +58,11 @@ def server(folder, kvd):
 
 @pytest.fixture
 def client(server):
-    with pytest.importorskip("openai").OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         yield client
 
 
 def test_the_official_client(client):
-    openai = pytest.importorskip("openai")
     assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id] == ["tiny"]
     ask = ASK | {"max_completion_tokens": 6, "n": 2, "seed": 1, "logprobs": True, "top_logprobs": 2}
     whole = client.chat.completions.create(**ask)
@@ -82,8 +83,6 @@ def test_the_official_client(client):
 
 
 def test_the_official_async_client(server):
-    openai = pytest.importorskip("openai")
-
     async def ask():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
             fields = {"model": "tiny", "prompt": "the city", "temperature": 0, "max_tokens": 8}
@@ -136,6 +135,46 @@ def test_parallel_calls_reach_the_official_clients_stream(client):
     calls = choice.message.tool_calls
     assert choice.finish_reason == "length" and len({call.id for call in calls}) == len(calls) >= 2
     assert all(valid(call.function.arguments) for call in calls)
+
+
+def test_all_dialects_agree_on_replies_and_hits_and_share_one_cache(server):
+    fields = {"temperature": 0, "enable_thinking": True, "thinking_token_budget": 3, "parallel_tool_calls": False}
+    fields["logit_bias"] = {token("X"): 9}
+    tools = {"f": {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}}
+
+    def replies(kind, salt, stream, question="the weather", rounds=1):
+        with kind.new_client(server) as client:
+            agent, said = kind(client, "the city is warm " * 30, tools, cache_salt=salt, **fields).hear(question), []
+            for _ in range(rounds):
+                said.append(agent.turn(stream, 99, must_call=True))
+                agent.report("the weather is warm " * 20)
+            return [*said, agent.turn(not stream, max_tokens=6)]
+
+    call, answer = expected = replies(AGENTS[0], "0", stream=False)
+    assert (call.reasoning, call.finish, call.cached_tokens, answer.finish) == ("XXX", "calls", 0, "length")
+    assert call.calls in ([("f", {"n": 1})], [("f", {"n": 2})])
+    assert answer.cached_tokens > call.prompt_tokens - 2 * 64 > 0
+    for number, kind in enumerate(AGENTS[1:], 1):
+        loop = replies(kind, str(number), stream=number % 2 == 1)
+        assert loop == expected and [said.counts for said in loop] == [said.counts for said in expected]
+        (other,) = replies(kind, "0", stream=False, question=f"{number} " * 99, rounds=0)
+        assert other.cached_tokens == other.hit_end["known_tokens"] > call.prompt_tokens - 2 * 64
+
+
+def test_a_system_prompt_and_a_marked_document_hit_from_their_second_use(server):
+    def ask(client, first_part, question):
+        agent = MessagesAgent(client, "the assistant thinks " * 60, cache_salt="marks")
+        return agent.hear([first_part, {"type": "text", "text": question * 200}]).turn(max_tokens=1)
+
+    plain = {"type": "text", "text": "X" * 200}
+    marked = {"type": "text", "text": "Y" * 200, "cache_control": {"type": "ephemeral"}}
+    with MessagesAgent.new_client(server) as client:
+        said = [ask(client, *parts) for parts in [(plain, "A"), (marked, "A"), (marked, "B"), (plain, "B")]]
+    before_question = said[0].prompt_tokens - 200 - 10
+    assert said[0].cached_tokens == 0 and abs(before_question - 200 - 32 - said[1].cached_tokens) < 48
+    assert abs(before_question - 32 - said[2].cached_tokens) < 48 and said[3].cached_tokens == said[1].cached_tokens
+    assert [each.hit_end["reason"] for each in said] == ["new_text"] * 3 + ["no_snapshot"]
+    assert [said[index].hit_end["messages"] for index in (0, 3)] == [["system"], ["messages[0]"]]
 
 
 def test_response_format_is_enforced_after_reasoning(server):

@@ -115,7 +115,7 @@ def test_tool_choice_limits_the_calls_and_not_the_prompt(server, client):
     for choice in ("auto", "none", allowed, {"type": "custom", "name": "apply_patch"}):
         client.responses.create(model="tiny", input="Go.", tools=[WEATHER, PATCH], tool_choice=choice)
     assert len({request.prompt.tobytes() for request in server.engine.requests}) == 1
-    grammars = [request.grammar or "" for request in server.engine.requests]
+    grammars = [request.grammar.lark or "" for request in server.engine.requests]
     assert [("weather" in g, "apply_patch" in g) for g in grammars] == [(1, 1), (0, 0), (1, 0), (0, 1)]
 
 
@@ -127,7 +127,8 @@ def test_the_clients_helpers_parse_structured_output(server, client):
     assert client.responses.parse(model="tiny", input="Go.", text_format=Place).output_parsed == Place(city="Ulm")
     with client.responses.stream(model="tiny", input="Go.", text_format=Place) as stream:
         response = stream.get_final_response()
-    assert response.output_parsed == Place(city="Ulm") and "city" in server.engine.requests[-1].grammar
+    assert response.output_parsed == Place(city="Ulm") and "city" in server.engine.requests[-1].grammar.lark
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens - 10
 
 
 def test_a_stored_response_is_continued_referred_to_read_and_deleted(server, client, create):
