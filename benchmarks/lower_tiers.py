@@ -77,7 +77,7 @@ class Workload:
         return time.perf_counter() - start_s
 
     def write_behind(self) -> float:
-        """From kvd's RAM, verified, until durable. The objects are whatever the pool holds, committed all at once."""
+        """From kvd's RAM, verified, until durable. The objects are committed all at once."""
         self._admin.ask(protocol.Evict(), protocol.Evicted)
         speaker, commits = self._speaker, []
         keys = chain("behind", self._tokens // BLOCK_TOKENS)
@@ -86,6 +86,8 @@ class Workload:
             sums = b""
             for block, generation, extents in reserved:
                 pieces = [self.pool[offset : offset + size] for _, offset, size in extents]
+                for piece in pieces:
+                    piece[:] = bfloat16_bytes(block, len(piece)).data
                 key = object_key("bench", spec, keys[block])
                 sums += object_checksums(key, generation, spec.parts, pieces).tobytes()
             commits.append(protocol.Commit(request, 0, sums))

@@ -15,6 +15,7 @@ from kvd.core.catalog import VISIBLE, Catalog, as_keys
 from kvd.core.columns import NO_ROWS
 from kvd.core.reuse import ReuseModel
 from kvd.scope import EVERYTHING, Scope
+from kvd.tenants import tenants_of
 
 _NOTHING, _MISSING = -1, -2
 _USELESS, _SUPERSEDED = np.float32(1e-16), np.float32(1e-8)  # factors, so that the oldest still go first
@@ -111,7 +112,7 @@ class Eviction:
         # What a new object needs is worth more than when it was ranked.
         needs = catalog.find(needed, resumes=False)
         needs = needs[needs >= 0]
-        for scope, (ranked, ranked_at) in list(self._ranked.items()):
+        for scope, (ranked, ranked_at) in self._rankings_over(needs):
             if len(older := needs[catalog.used_at[needs] <= ranked_at]) and np.isin(older, ranked).any():
                 del self._ranked[scope]
 
@@ -125,7 +126,7 @@ class Eviction:
         rows = self._catalog.find(keys)
         rows = rows[rows >= 0]
         self._catalog.superseded[rows] = True
-        for scope, (ranked, ranked_at) in self._ranked.items():
+        for scope, (ranked, ranked_at) in self._rankings_over(rows):
             inside = rows[self._catalog.in_scope(scope, rows)]
             self._catalog.used_at[inside] = np.minimum(self._catalog.used_at[inside], ranked_at)
             self._ranked[scope] = np.concatenate([np.unique(inside), ranked[~np.isin(ranked, inside)]]), ranked_at
@@ -141,7 +142,7 @@ class Eviction:
             del retained[name]
         # The blocks that an object needs are ranked after it, so the object itself shows if a ranking is out of date.
         rows = self._catalog.find(keys)
-        if any(np.isin(rows, ranked).any() for ranked, _ in self._ranked.values()):
+        if any(np.isin(rows, ranked).any() for _, (ranked, _) in self._rankings_over(rows[rows >= 0])):
             self.rank_anew()
 
     def victims(
@@ -169,6 +170,15 @@ class Eviction:
     def rank_anew(self) -> None:
         """Objects were lost out of turn, so those that needed them may be worth nothing now."""
         self._ranked.clear()
+
+    def _rankings_over(self, rows: np.ndarray) -> list[tuple[Scope, tuple[np.ndarray, int]]]:
+        """Leaves out those of other tenants, of which thousands may be at their quotas."""
+        if len(self._ranked) <= 1:
+            return list(self._ranked.items())
+        tenants = {tenant for label in set(self._catalog.tenant[rows].tolist()) for tenant in tenants_of(label)}
+        return [
+            (scope, ranking) for scope, ranking in self._ranked.items() if not scope.tenant or scope.tenant in tenants
+        ]
 
     def _still_ranked(self, scope: Scope, spare: np.ndarray | None) -> tuple[np.ndarray, int]:
         ranked, ranked_at = self._ranked.get(scope, (NO_ROWS, 0))

@@ -9,6 +9,7 @@ import pytest
 
 from kvd import protocol
 from kvd.core.admin import COUNTERS
+from kvd.core.forgetting import erasures
 from kvd.protocol import Envelope, GroupSpec, ProtocolError
 from tests.support.core_rig import Rig
 from tests.support.wire import KV, ROOT, STATE, chain, reserve_request
@@ -51,7 +52,8 @@ def mutated(value, rng):
     return rng.choice(alike if alike and rng.random() < 0.8 else ODD_VALUES)
 
 
-def test_fuzzed_requests_each_get_one_reply_and_leak_nothing():
+def test_fuzzed_requests_each_get_one_reply_and_leak_nothing(monkeypatch):
+    monkeypatch.setattr(erasures, "PATIENCE_S", 0)  # for the reservations that this client leaves open
     rng, rig, served = random.Random(0), Rig(pages=64), 0
     client = rig.client([KV, STATE])
     for request in range(2, 6000):

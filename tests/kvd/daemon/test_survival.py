@@ -69,6 +69,7 @@ def test_a_pool_written_by_the_first_release_still_opens(folder):
         status = speaker.status()
         assert status.tiers[0].capacity_bytes == 1 << 20
         assert status.reserved_objects == status.counters["damaged_headers"] == 0
+        assert speaker.ask(protocol.EvictTenant(2)).unlabelled == 3 and not any(speaker.memory[0])
         speaker.close()
 
 
