@@ -46,6 +46,27 @@ class EngineDeadError(Exception):
     """The engine's process has ended."""
 
 
+class _Unread:
+    """One request's outputs. Those that pile up are joined, so that a loop that has fallen behind can catch up."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Output] = asyncio.Queue()
+        self._last: Output | None = None
+
+    def add(self, output: Output) -> None:
+        if self._last is None or self._queue.empty() or self._last.finish or output.finish == "error":
+            self._queue.put_nowait(output)
+            self._last = output
+            return
+        self._last.tokens += output.tokens
+        self._last.finish = output.finish
+        if self._last.logprobs is not None:
+            self._last.logprobs += output.logprobs or ()
+
+    async def take(self) -> Output:
+        return await self._queue.get()
+
+
 class EngineClient:
     """Make one with `start`. Once `failure` is done the engine is gone, and its result says why."""
 
@@ -61,7 +82,7 @@ class EngineClient:
         self._process = process
         self._link = link
         self._lifeline = lifeline
-        self._streams: dict[int, asyncio.Queue[Output]] = {}
+        self._streams: dict[int, _Unread] = {}
         self._calls: dict[int, asyncio.Future[None]] = {}
         self._progress_s = time.monotonic()
         self._last_words = b""
@@ -106,12 +127,12 @@ class EngineClient:
         if self.failure.done():
             yield Output(request.id, [], "error", self.failure.result())
             return
-        queue = self._streams[request.id] = asyncio.Queue()
+        unread = self._streams[request.id] = _Unread()
         self._send(request)
         given = 0
         try:
             while True:
-                output = await queue.get()
+                output = await unread.take()
                 given += len(output.tokens)
                 if output.finish:
                     self._streams.pop(request.id, None)
@@ -180,8 +201,8 @@ class EngineClient:
             match decoder.decode(await self._link.recv()):
                 case Outputs(outputs):
                     for output in outputs:
-                        if (queue := self._streams.get(output.id)) is not None:
-                            queue.put_nowait(output)
+                        if (unread := self._streams.get(output.id)) is not None:
+                            unread.add(output)
                 case Stats() as stats:
                     self._stats = stats
                 case Forgot(scope):
@@ -211,8 +232,8 @@ class EngineClient:
         if self.failure.done():
             return
         self.failure.set_result(message)
-        for request_id, queue in self._streams.items():
-            queue.put_nowait(Output(request_id, [], "error", message))
+        for request_id, unread in self._streams.items():
+            unread.add(Output(request_id, [], "error", message))
         for answer in self._calls.values():
             if not answer.done():
                 answer.set_exception(EngineDeadError(message))

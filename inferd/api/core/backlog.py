@@ -12,6 +12,8 @@ MAX_REPLY_BYTES = 256 << 20
 TOKEN_BYTES = 64
 LOGPROB_BYTES = 256
 _PIECE_BYTES = 640
+_JOINED_BEYOND_PIECES = 256
+_JOINED_TOKENS = 16
 _TURN_S = 1e-3
 
 
@@ -31,16 +33,24 @@ class Backlog:
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
         self._queue: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
+        self._last_waiting: dict[int, Piece] = {}
         self._behind_bytes = 0
         self._turn_ends_s = 0.0
 
     def put(self, piece: Piece) -> None:
-        self._exchange.held.take(_PIECE_BYTES + weight_bytes(piece))
-        self._behind_bytes += _PIECE_BYTES + weight_bytes(piece, with_prompt=False)
-        self._queue.put_nowait(piece)
+        """Once many wait, a choice's pieces are joined, which makes them cheaper to keep and to send."""
+        waiting = self._last_waiting.get(piece.index) if self._queue.qsize() >= _JOINED_BEYOND_PIECES else None
+        overhead_bytes = 0 if waiting and len(waiting.tokens) < _JOINED_TOKENS else _PIECE_BYTES
+        self._exchange.held.take(overhead_bytes + weight_bytes(piece))
+        self._behind_bytes += overhead_bytes + weight_bytes(piece, with_prompt=False)
+        if waiting and not overhead_bytes:
+            waiting.extend(piece)
+        else:
+            self._queue.put_nowait(piece)
+            self._last_waiting[piece.index] = piece
         if self._behind_bytes > MAX_REPLY_BYTES:
-            problem = f"the stream has fallen {MAX_REPLY_BYTES >> 20} MiB behind the engine"
-            self._exchange.end(ApiError(400, problem, "reader_too_slow"))
+            problem = f"the unsent reply has outgrown {MAX_REPLY_BYTES >> 20} MiB"
+            self._exchange.end(ApiError(400, problem, "reply_too_large"))
 
     def fail(self, error: BaseException) -> None:
         """The reader gets the error after the pieces before it."""
@@ -54,6 +64,8 @@ class Backlog:
             must_wait = True
         if isinstance(piece := await self._queue.get(), BaseException):
             raise piece
+        if self._last_waiting.get(piece.index) is piece:
+            del self._last_waiting[piece.index]
         if must_wait:
             self._turn_ends_s = time.perf_counter() + _TURN_S
         self._exchange.held.give_back(_PIECE_BYTES + weight_bytes(piece))

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from inferd.api.errors import ApiError
 from inferd.api.gate import connections
 from inferd.api.gate.access import Caller
 from inferd.api.gate.budget import Budget, Share
-from inferd.api.gate.workers import Workers
+from inferd.api.gate.workers import Workers, lane_of
 from inferd.api.monitoring.timeline import Timeline
 from inferd.text.effort import effort
 from inferd.text.errors import InputError
@@ -32,6 +32,10 @@ _GIVEN_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 T = TypeVar("T")
 _current: ContextVar["Exchange"] = ContextVar("exchange")
+
+
+class _HeavierError(Exception):
+    """The work belongs in a slower lane."""
 
 
 class Commons:
@@ -62,6 +66,7 @@ class Exchange:
         self._scope = asyncio.timeout(None)
         self._ending: ApiError | None = None
         self._is_over = False
+        self._weight_bytes = 0
 
     @staticmethod
     def current() -> "Exchange":
@@ -118,16 +123,22 @@ class Exchange:
     async def prepare(self, work: Callable[[bytes], T]) -> T:
         """Reads the body, and has a thread do `work` on it. What comes of it counts as held until the request ends."""
         with contextlib.closing(Share(self._commons.uploads, self.end)) as upload:
-            chunks, values = await self._read_body(upload)
-            weight_bytes = upload.held_bytes + values * _VALUE_BYTES
-            with effort(abandoned := threading.Event()):
-                try:
-                    prepared = await self.workers.run(weight_bytes, lambda: work(b"".join(chunks)))
-                finally:
-                    abandoned.set()
+            chunks, self._weight_bytes = await self._read_body(upload)
+            with effort(abandoned := threading.Event()), contextlib.ExitStack() as leaving:
+                leaving.callback(abandoned.set)
+                while True:
+                    with contextlib.suppress(_HeavierError):
+                        prepared = await self.workers.run(self._weight_bytes, lambda: work(b"".join(chunks)))
+                        break
             # Bodies with more values than this are refused, or are token ids, which are kept packed.
-            self.held.take(min(weight_bytes, 2 * MAX_BODY_BYTES))
+            self.held.take(min(self._weight_bytes, 2 * MAX_BODY_BYTES))
         return prepared
+
+    def weigh(self, parts: Iterable[bytes]) -> None:
+        """For `work` that is about to decode stored JSON too. If that takes a slower lane, it starts again there."""
+        lane, self._weight_bytes = lane_of(self._weight_bytes), max(self._weight_bytes, sum(map(_weight_of, parts)))
+        if lane_of(self._weight_bytes) > lane:
+            raise _HeavierError
 
     async def write(self, response: web.StreamResponse, data: bytes) -> None:
         """Much data goes out in slices, so that it is never copied whole, and counts as held until it has."""
@@ -152,9 +163,9 @@ class Exchange:
         return sliced
 
     async def _read_body(self, upload: Share) -> tuple[list[bytes], int]:
-        """Also gives an upper bound on the JSON values in it."""
+        """Also gives its weight."""
         _check_size(self._request.content_length or 0)
-        loop, chunks, values, due_bytes = asyncio.get_running_loop(), [], 0, 0
+        loop, chunks, weight_bytes, due_bytes = asyncio.get_running_loop(), [], 0, 0
         self._connection.await_upload()
         try:
             async with asyncio.timeout(None) as patience:
@@ -163,11 +174,11 @@ class Exchange:
                         due_bytes = upload.held_bytes + connections.MIN_PROGRESS_BYTES
                         patience.reschedule(loop.time() + connections.STALL_S)
                     if not (chunk := await self._request.content.readany()):
-                        return chunks, values
+                        return chunks, weight_bytes
                     _check_size(upload.held_bytes + len(chunk))
                     upload.take(len(chunk))
                     chunks.append(chunk)
-                    values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
+                    weight_bytes += _weight_of(chunk)
                     if not self._request.content.at_eof():
                         await asyncio.sleep(0)  # A compressed body has its next chunk ready at once.
         except TimeoutError:
@@ -177,6 +188,11 @@ class Exchange:
             raise InputError(None, "the body's transfer or content encoding is broken") from None
         finally:
             self._connection.serve()
+
+
+def _weight_of(data: bytes) -> int:
+    """Counts what may begin a value within strings too, which errs on the safe side."""
+    return len(data) + _VALUE_BYTES * (data.count(b",") + data.count(b"[") + data.count(b"{"))
 
 
 def _check_size(size_bytes: int) -> None:

@@ -14,13 +14,17 @@ LANES = ((64 << 10, 32), (2 << 20, 4), (math.inf, 1))
 interpreter, so heavy work gets few, and lighter work never queues behind it."""
 
 
+def lane_of(weight_bytes: int) -> int:
+    return next(lane for lane, (most_bytes, _) in enumerate(LANES) if weight_bytes <= most_bytes)
+
+
 class Workers:
     def __init__(self) -> None:
-        self._lanes = [(most_bytes, ThreadPoolExecutor(threads, "inferd-worker")) for most_bytes, threads in LANES]
+        self._lanes = [ThreadPoolExecutor(threads, "inferd-worker") for _, threads in LANES]
 
     async def run(self, weight_bytes: int, work: Callable[[], T]) -> T:
         """Work that has not begun when the caller is cancelled never does."""
-        lane = next(lane for most_bytes, lane in self._lanes if weight_bytes <= most_bytes)
+        lane = self._lanes[lane_of(weight_bytes)]
         # A cancelled item stays in the lane's queue until its turn, and must not keep a body alive there.
         box = [work]
         try:
@@ -29,5 +33,5 @@ class Workers:
             box.clear()
 
     def close(self) -> None:
-        for _, lane in self._lanes:
+        for lane in self._lanes:
             lane.shutdown(wait=False, cancel_futures=True)

@@ -188,6 +188,13 @@ def test_response_format_is_enforced_after_reasoning(server):
         assert isinstance(json.loads(choice["message"]["content"]), dict)
 
 
+def test_a_pattern_with_too_many_states_is_refused_or_followed(server):
+    schema = {"type": "string", "pattern": "^.*[a-m].{60}x$"}
+    wanted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    body = {"prompt": "a", "max_tokens": 150, "seed": 0, "response_format": wanted, "logit_bias": {token('"'): -100}}
+    assert server.request("/v1/completions", body)[0] in (200, 400)
+
+
 def test_200_streams_of_which_a_third_are_dropped(server, kvd):
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 150)) for _ in range(10)]

@@ -139,6 +139,8 @@ def test_an_index_agrees_with_lookups_after_stores_evictions_and_restarts(tmp_pa
             check(prompts[0], {"ram": 192})
             check(prompts[1], {"gpu": 128, "ram": 64})
             check(prompts[0], {"ram": 192}, "salt")
+            command("evict", "--tenant", "salt")
+            check(prompts[0], {}, "salt")
             server.reset_prefix_cache()
             command("flush")
             command("evict", "--all", "--ram-only")

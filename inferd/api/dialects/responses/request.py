@@ -19,6 +19,7 @@ from inferd.api.dialects.responses.body import (
 from inferd.api.dialects.responses.store import MAX_HISTORY_BYTES, Owner, ResponseStore
 from inferd.api.dialects.responses.tools import CUSTOM_ARGUMENT, Toolbox, function_name, tool_choice
 from inferd.api.dialects.transcript import Draft, Part, finished, text_parts, unpack_reasoning
+from inferd.api.gate.exchange import Exchange
 from inferd.text.conversation import Call, Role
 from inferd.text.errors import InputError
 from inferd.text.nesting import check_depth
@@ -45,6 +46,8 @@ def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> Re
     if len(earlier) + len(own) > MAX_MESSAGES or sum(map(len, earlier + own)) > MAX_HISTORY_BYTES:
         limits = f"{MAX_MESSAGES} items and {MAX_HISTORY_BYTES} bytes"
         raise InputError("input", f"with the stored items that it refers to, it may have at most {limits}")
+    if exchange := Exchange.find():
+        exchange.weigh(earlier + own)
 
     tools = Toolbox(body.tools or [])
     history = _History(tools, body.instructions)
