@@ -110,6 +110,19 @@ def test_the_clients_helpers_accumulate_and_parse(server, client):
     assert "city" in server.engine.requests[-1].grammar.lark
 
 
+def test_the_tool_runner_finishes_a_task_with_its_defaults(server, client):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Looks outside."""
+        server.say("Done.")
+        return f"Warm in {city}."
+
+    server.say(THOUGHT + write_call("weather", {"city": "Ulm"}))
+    runner = client.beta.messages.tool_runner(model="tiny", max_tokens=500, messages=ASK, tools=[weather])
+    assert runner.until_done().content[0].text == "Done."
+    assert re.search("Go.*hm.*Warm in Ulm", server.prompt(), re.DOTALL)
+
+
 def test_each_way_to_stop_has_its_reason(server, create):
     server.say("XYZ-Q")
     for fields, expected in [

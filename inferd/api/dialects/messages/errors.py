@@ -16,7 +16,11 @@ _TYPES = {
 
 def error_body(error: ApiError) -> Json:
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    body: Json = {"type": kind, "message": error.message}
+    if error.field == "thread":
+        # The SDK's tool runner asks the server to keep its history. Given this code, it sends the history itself.
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": body}
 
 
 def prompt_too_long(error: TooLongError) -> ApiError:
