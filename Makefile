@@ -7,7 +7,7 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 EXTRAS := dev$(if $(CUDA),$(if $(filter 12,$(CUDA)),$(shell echo ,cu12),$(shell echo ,cu13)))
 
-.PHONY: venv run test test-containers test-install test-systemd test-vllm lint
+.PHONY: venv run test test-containers test-install test-sglang test-systemd test-vllm lint
 
 venv: .venv/installed
 
@@ -39,6 +39,14 @@ test-vllm: venv $(VLLM_CPU)/env
 
 $(VLLM_CPU)/env:
 	PYTHON=$(PYTHON) tests/external/vllm/build $(VLLM_CPU)
+
+# Against SGLang's own server on the CPU. It compiles one small extension, with g++ and OpenSSL's headers.
+test-sglang: venv .venv/sglang
+	$(BIN)/pytest tests/external/sglang $(ARGS)
+
+.venv/sglang: tests/external/sglang/requirements.txt | venv
+	rm -rf $@
+	$(BIN)/pip install --no-deps --no-compile --target $@ --requirement $<
 
 # These two need root, and take a few minutes each.
 test-containers: venv

@@ -15,7 +15,7 @@ Flags = Mapping[str, Any]
 def engine_config(flags: Flags) -> EngineConfig:
     model = flags["model"]
     wants_longest = flags["max_model_len"] == "auto"
-    special = {
+    special: dict[str, Any] = {
         "max_model_len": None if wants_longest else flags["max_model_len"],
         "wants_longest_context": wants_longest,
         "served_name": (*flags["served_model_name"], model)[0],
@@ -33,7 +33,7 @@ def server_settings(flags: Flags, config: EngineConfig) -> ServerSettings:
     fields = [field.name for field in dataclasses.fields(ServerSettings)]
     cors = {name: flags[f"allowed_{name}"] for name in ("origins", "methods", "headers")}
     is_quiet = flags["no_enable_log_requests"] or flags["disable_uvicorn_access_log"]
-    special = {
+    special: dict[str, Any] = {
         "model_names": flags["served_model_name"] or (config.model,),
         "tls": _tls(flags),
         "cors": Cors(**_same_names(cors, cors), credentials=flags["allow_credentials"]),

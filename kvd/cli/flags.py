@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from kvd.cli.options import with_directory
-from kvd.engines import vllm
+from kvd.engines import sglang, vllm
 
 
 @click.group()
@@ -21,3 +21,10 @@ def flags() -> None:
 def vllm_flags(directory: Path, blocks_per_chunk: int) -> None:
     """For: vllm serve MODEL $(kvd flags vllm)"""
     click.echo(" ".join(vllm.arguments(directory, blocks_per_chunk)))
+
+
+@flags.command("sglang")
+@with_directory
+def sglang_flags(directory: Path) -> None:
+    """For: python -m sglang.launch_server --model-path MODEL $(kvd flags sglang)"""
+    click.echo(" ".join(sglang.arguments(directory)))
