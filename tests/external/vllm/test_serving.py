@@ -53,8 +53,8 @@ class Story:
         assert self.cold.cached == 0
         if setup.moves:
             self.model = self.model.rename(folder / "moved")
-        self.events_port = real_vllm.free_port()
-        events = f'{{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://127.0.0.1:{self.events_port}"}}'
+        self.events = f"ipc://{kvd.directory}-events"
+        events = f'{{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"{self.events}"}}'
         self.vllm = self.start("second", launchers[1], f"--kv-events-config '{events}'")
 
     def start(self, name, launcher, more=""):
@@ -182,30 +182,6 @@ class EveryModel:
 class TestSmolLM2(EveryModel):
     SETUP = Setup("smollm2", "float32", "--block-size 32 --kv-cache-memory-bytes 256M", 256, blocks_per_chunk=4)
 
-    def test_kv_events_follow_a_prompt_into_ram_onto_disk_and_out(self, story):
-        prompt, seen = tiny.prompt(50, 130), []
-        with zmq.Context() as context, context.socket(zmq.SUB) as socket:
-            socket.subscribe(b"")
-            socket.connect(f"tcp://127.0.0.1:{story.events_port}")
-
-            def has(kind, medium, **fields):
-                story.vllm.complete([1], 1)  # vLLM sends events when it takes a step.
-                while socket.poll(100):
-                    seen.extend(msgspec.msgpack.decode(socket.recv_multipart()[2])[1])
-                wanted = {"type": kind, "medium": medium} | fields
-                return next((event for event in seen if wanted.items() <= event.items()), None)
-
-            wait_until(lambda: (story.vllm.empty_own_cache(), socket.poll(100))[1])  # until it is subscribed
-            story.vllm.complete(prompt, 1)
-            hashes = wait_until(lambda: has("BlockStored", "CPU", token_ids=prompt[:128]))["block_hashes"]
-            assert has("BlockStored", "GPU", block_hashes=hashes) and len(hashes) == 4
-            story.kvd.ask(protocol.Flush())
-            wait_until(lambda: has("BlockStored", "STORAGE", token_ids=prompt[:128]))
-            assert not has("BlockRemoved", "CPU", block_hashes=hashes)
-            story.kvd.ask(protocol.Evict(ram_only=True))
-            wait_until(lambda: has("BlockRemoved", "CPU", block_hashes=hashes))
-            assert not has("BlockRemoved", "STORAGE", block_hashes=hashes)
-
     def test_a_salt_keeps_tenants_apart_and_names_what_kvd_evicts(self, story):
         prompt = story.prompt[:140]
         assert story.vllm.complete(prompt, 1, cache_salt="acme").cached == 0
@@ -239,6 +215,30 @@ class TestGemma(EveryModel):
     """Sliding windows in blocks of 32 tokens, and global layers in blocks of 64."""
 
     SETUP = Setup("gemma4", "float32", "--block-size 32 --kv-cache-memory-bytes 8M", 256)
+
+    def test_kv_events_follow_a_prompt_into_ram_onto_disk_and_out(self, story):
+        prompt, seen = tiny.prompt(50, 70), []
+        with zmq.Context() as context, context.socket(zmq.SUB) as socket:
+            socket.subscribe(b"")
+            socket.connect(story.events)
+
+            def has(kind, **fields):
+                story.vllm.complete([1], 1)  # vLLM sends events when it takes a step.
+                while socket.poll(100):
+                    seen.extend(msgspec.msgpack.decode(socket.recv_multipart()[2])[1])
+                wanted = {"type": kind} | fields
+                return next((event for event in seen if wanted.items() <= event.items()), None)
+
+            wait_until(lambda: (story.vllm.empty_own_cache(), has("AllBlocksCleared"))[1])  # until it is subscribed
+            story.vllm.complete(prompt, 1)
+            hashes = wait_until(lambda: has("BlockStored", medium="CPU", token_ids=prompt[:64]))["block_hashes"]
+            assert has("BlockStored", medium="GPU", block_hashes=hashes)
+            story.kvd.ask(protocol.Flush())
+            wait_until(lambda: has("BlockStored", medium="STORAGE", token_ids=prompt[:64]))
+            assert not has("BlockRemoved", medium="CPU", block_hashes=hashes)
+            story.kvd.ask(protocol.Evict(ram_only=True))
+            wait_until(lambda: has("BlockRemoved", medium="CPU", block_hashes=hashes))
+            assert not has("BlockRemoved", medium="STORAGE", block_hashes=hashes)
 
     def test_preempted_requests_give_the_tokens_that_they_give_alone(self, story):
         vllm, prompts = story.vllm, [tiny.prompt(seed, 190) for seed in range(100, 108)]
