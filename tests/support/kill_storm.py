@@ -92,27 +92,30 @@ def _serve(folder, settings):
     serve(settings)
 
 
-def _work(folder, name, newest_tenant):
+def _work(folder, name, newest_tenant, resting):
     """Writes a line for each thing that it has seen happen."""
     _log_errors(folder)
     log, notices = (folder / name).open("w", buffering=1), queue.SimpleQueue()
     rng, kept, churn = random.Random(name), Cache(folder / "kvd", "kept"), Cache(folder / "kvd", "churn", notices.put)
-    tenants, kept_for, lease = set(), 0, None
+    tenants, kept_for, lease, session = set(), 0, None, None
     for turn in itertools.count():
-        time.sleep(0.01)
+        time.sleep(0.003)
         while not notices.empty():
             notice = notices.get()
             tenants = {tenant for tenant in tenants if not notice.covers(_label(tenant))}
             notice.done()
         if not churn.client.wait_attached(0.1):
             continue
+        if not lease or not lease.fork or session is not kept.client._attachment.session:
+            session = kept.client._attachment.session
+            lease = kept.client.lookup(chain(("anchor", 0), 1)[0]).result()  # Only death ends it.
+        if resting.value:
+            time.sleep(0.02)
+            continue
         tenants.add(newest := newest_tenant.value)
         if kept_for != newest and kept.store(f"{name}-{turn}") == BLOCKS:
             kept_for = newest
             print("kept", f"{name}-{turn}", file=log)
-        lease, older = kept.client.lookup(chain(("anchor", 0), 1)[0]).result(), lease  # Only death ends the last.
-        if older:
-            older.release()
         chains = [(rng.randrange(_CHURN_CHAINS), 0), (rng.randrange(_TENANT_CHAINS), rng.choice(sorted(tenants)))]
         churn.store(*rng.choice(chains))
         print("loaded", *churn.load(*rng.choice(chains)), file=log)
@@ -155,11 +158,13 @@ class Storm:
             ram_bytes=(8 << 20) + kept_bytes,
             lock_memory=False,
             disks=(Disk(disk_folder, (12 << 20) + 2 * kept_bytes),),
+            lease_timeout_s=_PATIENCE_S,
             disk_timeout_s=_PATIENCE_S,
             presets=Presets(pins=frozenset(["kept"]), quotas={"churn": 3 << 20}),
         )
         self.outcome, self.evicted, self.workers = Outcome(), set(), []
         self.newest_tenant, self._names = _processes.RawValue("q", 1), itertools.count()
+        self.resting = _processes.RawValue("b", True)  # The clients leave the CPU to starts and searches.
         self._pool, self._buffer = None, np.empty(1 << 17, np.uint64)
         self.daemon = self._start(_serve, self.settings)
 
@@ -221,11 +226,15 @@ class Storm:
     def round(self, kill_daemon, operator):
         rng, outcome = self.rng, self.outcome
         while len(self.workers) < self.worker_count:
-            self.workers.append(self._start(_work, f"worker-{next(self._names)}", self.newest_tenant))
+            self.workers.append(self._start(_work, f"worker-{next(self._names)}", self.newest_tenant, self.resting))
         self.until_leasing(lambda pids: len(pids) == self.worker_count)
-        time.sleep(rng.uniform(0.02, 0.15))
+        self.resting.value = False
+        time.sleep(rng.uniform(0.05, 0.2))
+        self.resting.value = True
         tenant = self.newest_tenant.value
         outcome.seen_before_eviction += tenant in self.audit()
+        self.resting.value = False
+        time.sleep(rng.uniform(0.03, 0.06))
         self.newest_tenant.value += 1
         evict = protocol.EvictTenant(tenant_id(f"tenant {tenant}"))
         answer = operator.submit(self.ask, evict, protocol.Evicted)
@@ -245,6 +254,7 @@ class Storm:
 
     def _kill_daemon(self):
         _kill(self.daemon)
+        self.resting.value = True
         self.outcome.daemon_kills += 1
         if self.rng.random() < 0.15:  # and once more, while it starts or recovers
             self.daemon = self._start(_serve, self.settings)
@@ -256,6 +266,7 @@ class Storm:
         victim = self.workers.pop(self.rng.randrange(len(self.workers)))
         pid = victim.pid
         _kill(victim)
+        self.resting.value = True
         died_s = time.monotonic()
         self.until_leasing(lambda pids: pid not in pids)
         self.outcome.lease_ends_s.append(time.monotonic() - died_s)
