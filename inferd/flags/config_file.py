@@ -14,13 +14,13 @@ class Entry(NamedTuple):
     name: str
     line: int
     text: str
-    """A scalar as it was typed, so that `1.10` and `0123` stay as they are, or else JSON."""
+    """A scalar as it was typed, so that `1.10` and `0123` stay as they are, or else JSON. Null is empty."""
     items: list[str] | None
     """The scalars of a list."""
 
 
 def read_entries(path: Path) -> list[Entry]:
-    """Leaves out the keys that have no value. Raises `ValueError` with the cause."""
+    """Raises `ValueError` with the cause."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -55,10 +55,8 @@ def _entries(text: str) -> list[Entry]:
         name, line = "--" + key.value.removeprefix("--"), key.start_mark.line + 1
         if name in entries:
             raise ValueError(f"lines {entries[name].line} and {line} both set {key.value[:80]!r}. Keep one")
-        if node.tag == _NULL:
-            continue
         if isinstance(node, yaml.ScalarNode):
-            entries[name] = Entry(name, line, node.value, None)
+            entries[name] = Entry(name, line, "" if node.tag == _NULL else node.value, None)
             continue
         is_list = isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value)
         items = [item.value for item in node.value] if is_list else None

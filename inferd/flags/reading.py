@@ -101,10 +101,12 @@ class Reading:
                 continue
             if names_of(spelling.row) == ["--model"] and self.arguments:
                 continue
-            if shape_of(spelling.row) != "values":
+            # A list's flag judges an empty value itself, or an `api-key:` that was left blank would open the server.
+            if shape_of(spelling.row) == "values":
+                if items != []:
+                    self._set(spelling, _Given(label, items or [text]))
+            elif text:
                 self._set(spelling, _Given(label, text))
-            elif items != []:
-                self._set(spelling, _Given(label, items or [text]))
 
     def _set(self, spelling: Spelling, given: _Given) -> None:
         """The last use of a flag wins, but dotted keys add to its object."""
@@ -136,7 +138,7 @@ class Reading:
     def _judge(self, row: Row, given: _Given) -> None:
         value = given.value
         if isinstance(row, Foreign):
-            if value in (*_UNSET, "{}", *row.idle_values) or (value is False and row.is_refused):
+            if value in (*_UNSET, "{}", [""], *row.idle_values) or (value is False and row.is_refused):
                 return
             raise click.BadParameter(row.reason) if row.is_refused else NoEffect(row.reason)
         if isinstance(value, list):

@@ -40,7 +40,12 @@ TABLE: list[Row] = [
         help="Opens /metrics, /load and /version, and nothing else.",
     ),
     works("--public-metrics", is_flag=True, help="Those three routes need no key."),
-    works("--served-model-name", multiple=True, metavar="NAME", help="The model's names in the API.  [default: MODEL]"),
+    works(
+        "--served-model-name",
+        type=Parsed("name", values.model_name),
+        multiple=True,
+        help="The model's names in the API.  [default: MODEL]",
+    ),
     works(
         "--max-num-queued-reqs",
         "max_queued",
@@ -168,6 +173,7 @@ TABLE: list[Row] = [
         """--enable-auto-tool-choice --enable-prompt-tokens-details --enable-chunked-prefill --async-scheduling
         --enable-reasoning --enable-request-id-headers --enable-server-load-tracking""",
     ),
+    *noted("inferd always serves by a request's priority, and then in order of arrival", "--scheduling-policy=fcfs"),
     *noted(
         "inferd never runs a checkpoint's code, and has one implementation of each model",
         "--trust-remote-code --code-revision= --model-impl=auto",
@@ -298,8 +304,7 @@ TABLE: list[Row] = [
         --enable-prompt-embeds --trust-request-chat-template --enable-per-request-metrics
         --per-request-spec-decode-metrics=none --enable-return-routed-experts --return-sampling-mask
         --enable-trace-replay --aux-output-config= --fingerprint-mode=full,none --enable-sleep-mode
-        --checkpoint-prepare-on-startup --weight-transfer-config= --model-share-config=
-        --scheduling-policy=fcfs""",
+        --checkpoint-prepare-on-startup --weight-transfer-config= --model-share-config=""",
     ),
     *refused(
         "this changes prompts or replies in a way that inferd does not. Drop the flag if the default will do",

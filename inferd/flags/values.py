@@ -130,6 +130,12 @@ def api_key(text: str) -> str:
     return text
 
 
+def model_name(text: str) -> str:
+    if not text.strip():
+        raise ValueError("a name cannot be empty")
+    return text
+
+
 def attention_backend(text: str) -> str:
     name = text.lower().removesuffix("_attn")
     if name not in ("auto", "flashinfer", "triton"):
@@ -164,12 +170,14 @@ class _Speculation(msgspec.Struct):
 
 
 def speculative_tokens(text: str) -> int:
-    config = msgspec.convert(json_object(text), _Speculation)
+    config = msgspec.convert(json_object(text), _Speculation, strict=False)
     method = (config.method or "").lower()
     if config.rejection_sample_method in ("synthetic", "fly"):
         raise ValueError("inferd accepts drafts only by the exact rule. Drop rejection_sample_method")
     if config.model or method.startswith(_OTHER_DRAFTERS):
         raise NoEffect("inferd drafts only with a checkpoint's own head (the method mtp), so it runs without drafts")
+    if not method:
+        raise ValueError("the method is missing; inferd has 'mtp', which uses the checkpoint's own head")
     if method != "mtp" and not method.endswith("_mtp"):
         raise ValueError(
             f"unknown method {config.method!r:.80}; inferd has 'mtp', which uses the checkpoint's own head"

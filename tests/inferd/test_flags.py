@@ -7,6 +7,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+from inferd.api.settings import Cors, ServerSettings, Tls
 from inferd.cli import main, serve
 from inferd.config import EngineConfig
 from inferd.flags.rows import Foreign, names_of
@@ -109,6 +110,26 @@ def test_a_bad_flag_is_refused_with_its_cause(line, cause):
     assert result.exit_code == 2 and cause in result.output
 
 
+def test_a_deployments_flags_reach_the_server():
+    _, settings = parsed(
+        "--model m --host :: --ssl-certfile c.pem --ssl-keyfile k.pem --ssl-ca-certs ca.pem --ssl-cert-reqs 2 "
+        """--enable-ssl-refresh --allowed-origins '["https://a.example"]' --allow-credentials --log-level WARNING """
+        "--disable-log-requests --disable-access-log-for-endpoints /health,/metrics --max-num-queued-reqs 9 "
+        "--shutdown-timeout 0 --swap-space 4 --max_loras 2 --no-enable-chunked-prefill --scheduling-policy priority"
+    )
+    assert settings == ServerSettings(
+        ("m",),
+        host="::",
+        tls=Tls("c.pem", "k.pem", "ca.pem", cert_reqs=2, refresh=True),
+        cors=Cors(("https://a.example",), credentials=True),
+        log_level="warning",
+        log_requests=False,
+        unlogged_paths=("/health", "/metrics"),
+        max_queued=9,
+        drain_s=0,
+    )
+
+
 def problems(line):
     with pytest.raises(click.UsageError) as error:
         parsed(line)
@@ -195,6 +216,8 @@ max-model-len: 8K
 enforce-eager: yes
 enable-lora: false
 tokenizer:
+lora-modules:
+skip-tokenizer-init:
 speculative-config:
   method: mtp
   num_speculative_tokens: 2
@@ -220,6 +243,9 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding,
         (b"enforce-eager: maybe", "enforce-eager (c.yaml, line 1): 'maybe' is not a valid boolean"),
         (b"port: 1\n\napi-key: 'secret", "line 3 is not YAML"),
         (b"port: 1\nport: 2", "lines 1 and 2 both set 'port'"),
+        (b"api-key:", "api-key (c.yaml, line 1): an empty key would guard nothing"),
+        (b"served-model-name:", "a name cannot be empty"),
+        (b"speculative-config: {num_speculative_tokens: '2'}", "the method is missing"),
         (b"--port 1", "must have lines such as"),
         (b"config: c.yaml", "cannot name another"),
         (b"a: &a [1, 1]\nb: [*a, *a]", "alias"),

@@ -37,7 +37,7 @@ from sglang.srt.layers.attention.linear import gdn_backend
 from sglang.srt.layers.attention.linear.kernels import gdn_triton
 from sglang.srt.layers.rotary_embedding import base as rope
 from sglang.srt.mem_cache.cpp_utils.native_hash import ensure_native_hash
-from sglang.srt.mem_cache.pool_host import common
+from sglang.srt.mem_cache.pool_host import base, common
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.models import qwen3_5
@@ -129,6 +129,7 @@ def adapt():
     MambaPoolHost._copy_tensor_pf_lf = staticmethod(states_to_device)
     MambaPoolHost._copy_tensor_all_layers_lf_pf = staticmethod(states_to_host)
     common._cuda_host_register = lambda *_: None
+    base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0  # Otherwise the tests need 10 GiB of free memory.
     torch.Tensor.pin_memory = lambda tensor, *_: tensor
     mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
     numa_utils.init_threads_binding = lambda **_: "all"
