@@ -49,7 +49,7 @@ def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
 
 def _odd_keys(schema: Schema) -> set[str]:
     """The schema's keys whose end only the schema tells, each with its colon."""
-    found = set()
+    found: set[str] = set()
 
     def note(node: Node) -> Node:
         names = Shape("object", (node,)).members().listed
@@ -100,7 +100,7 @@ class _Values(Values):
     words = Values.words | {None: ("null", "None")}
 
     def string(self, shape: Shape) -> str:
-        return f"{self.lark.marker(_QUOTE)} {self.lark.through(self.bare_text(shape), _QUOTE, closed=True)}"
+        return f"{self.lark.marker(_QUOTE)} {self.lark.through(self.bare_text(shape, [_QUOTE]), _QUOTE)}"
 
     def key(self, name: str) -> str:
         return quote(f"{name}:")

@@ -14,13 +14,18 @@ import msgspec
 
 from inferd.text.calls.cursor import Cursor, Reading, Sink
 from inferd.text.calls.syntax import CallSyntax, copy_json_object, escaping
-from inferd.text.grammars.lark import ANY_TEXT, Lark, either, quote, without
+from inferd.text.grammars.lark import ANY_TEXT, Lark, containing, either, quote
 from inferd.text.grammars.schemas import Members, Parts, Schema, Shape, kind_of
 from inferd.text.grammars.values import Values, has_all, has_required, noting
 
 _CLOSE = "</tool_call>"
 _KEY, _KEY_END, _VALUE_END = "<parameter=", ">\n", "\n</parameter>\n"
 _FUNCTION_ENDS = ("</function>\n", "</function>")
+_ENDS = [_VALUE_END + tag for tag in (_KEY, *(end + _CLOSE for end in _FUNCTION_ENDS))]
+# A tag that cannot follow yet is masked at the character where it parts from the one that can, which the model is so
+# led to. Otherwise the tag would become part of the value.
+_EARLY_END = either([containing([_VALUE_END + "</"]), f"{ANY_TEXT} {quote(_VALUE_END.rstrip())}"])
+_LATE_KEY = containing([_VALUE_END + "<p"])
 # Qwen3.5's template prints these as Python does, and Qwen3.6's as JSON.
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _NUMBER_SO_FAR = re.compile(r"[-+.eE0-9]{0,400}")
@@ -55,13 +60,16 @@ def _read(cursor: Cursor, schema: Schema, sink: Sink) -> Reading[None]:
         yield from cursor.expect(*ends)
         return
     members, comma = schema.derived(_typed_members), ""
+    # Where the masks cannot stop an early end, they take it as part of the value.
+    missing = set(members.required if schema.strict else ())
     sink("{")
     tag: str | None = yield from cursor.expect(_KEY, *ends)
     while tag and tag.endswith(_KEY):
         key = yield from cursor.text_until(_KEY_END)
         sink(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
         value = _Value(schema.shapes(members.listed.get(key, members.others)), sink)
-        tag = yield from cursor.until([_VALUE_END + tag for tag in (_KEY, *ends)], value.add)
+        missing.discard(key)
+        tag = yield from cursor.until([_VALUE_END + tag for tag in (_KEY, *(() if missing else ends))], value.add)
         value.end()
         comma = ", "
     sink("}")
@@ -146,44 +154,41 @@ class _Parameters:
             for word, value in _WORDS.items()
             if any(shape.kind == kind_of(value) and value in (shape.constants or [value]) for shape in shapes)
         ]
-        texts = [self._values.bare_text(shape) for shape in strings]
         as_json = [shape for shape in shapes if shape.kind not in ("string", "boolean", "null")]
         # A string's lexeme would hide those of JSON that begins alike.
         hides = as_json and any(
             shape.constants is None or any(re.match(r"[-0-9\[{]|\Z", each) for each in shape.constants)
             for shape in strings
         )
-        if ANY_TEXT in texts or (hides and not self._schema.strict):
-            return [self._ending(ANY_TEXT)]
-        choices = [self._ending(either([*texts, *words]))] if texts or words else []
-        return [*choices, f"{self._values.of_shapes(as_json)} {self._ending('')}"] if as_json else choices
+        is_free = any(self._values.bare_text(shape, _ENDS) == ANY_TEXT for shape in strings)
+        if is_free or (hides and not self._schema.strict):
+            return [self._ending([Shape("string")], [])]
+        choices = [self._ending(strings, words)] if strings or words else []
+        return [*choices, f"{self._values.of_shapes(as_json)} {self._ending([], [])}"] if as_json else choices
 
-    def _ending(self, text: str) -> str:
-        """A rule for the text, the value's end, and all after it. The text may hold a tag that cannot follow yet only
-        up to the character where it parts from one that can, so that a model that tries it is led to the other."""
-        lark, function_ends = self._lark, either(map(quote, _FUNCTION_ENDS))
-        # A restricted text must not run past the place where the reader ends it.
-        limits = [] if text == ANY_TEXT else [_KEY, *(end + _CLOSE for end in _FUNCTION_ENDS)]
-        body = text and without(text, [_VALUE_END + tag for tag in limits])
+    def _ending(self, strings: list[Shape], words: list[str]) -> str:
+        """A rule for a bare text, if any, the value's end, and all after it."""
+        lark = self._lark
 
-        def ended(tags: str, barred: tuple[str, ...]) -> str:
-            return without(f"({body} {quote(_VALUE_END)} {tags})", [_VALUE_END + tag for tag in barred])
+        def ended(unwanted: str) -> str:
+            texts = [self._values.bare_text(shape, _ENDS, unwanted) for shape in strings]
+            return f"{either([*texts, *words])} {quote(_VALUE_END)}"
 
-        def more(*barred: str) -> str:
-            return f"{lark.shortest(ended(quote(_KEY), barred))} {self._parameter()}::_"
+        def more(unwanted: str = "") -> str:
+            return f"{lark.shortest(f'{ended(unwanted)} {quote(_KEY)}')} {self._parameter()}::_"
 
-        def last(*barred: str) -> str:
-            return lark.through(ended(function_ends, barred), _CLOSE)
+        def last(unwanted: str = "") -> str:
+            return lark.through(f"{ended(unwanted)} {either(map(quote, _FUNCTION_ENDS))}", _CLOSE)
 
         def choices(_: str) -> Iterator[str]:
             if self._members.required:
-                yield f"{more('</')} %if not({self._complete})"
+                yield f"{more(_EARLY_END)} %if not({self._complete})"
             if self._full:
-                yield f"{last('<p')} %if {self._full}"
+                yield f"{last(_LATE_KEY)} %if {self._full}"
             undecided = f"and({self._complete}, not({self._full}))" if self._full else self._complete
             yield from (f"{each} %if {undecided}" for each in (more(), last()))
 
-        return lark.rule_with_bits((self._schema, "ending", text), choices)
+        return lark.rule_with_bits((self._schema, "ending", ended("")), choices)
 
 
 def _function_end(lark: Lark) -> str:

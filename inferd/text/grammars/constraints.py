@@ -13,13 +13,13 @@ from inferd.text.errors import InputError
 from inferd.text.grammars.dialects import Node, rewritten
 from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.lark import ANY_TEXT, Lark, either, not_beginning, quote, without
-from inferd.text.grammars.patterns import whole_match
 from inferd.text.grammars.schemas import Schema
 from inferd.text.grammars.trial import grammar_problem
 from inferd.text.markup import Markup, Thinking
 from inferd.text.nesting import check_depth
 
 _ANY_ARGUMENTS = Schema({"type": "object"})
+_STRING_RULES = ("pattern", "format", "minLength", "maxLength")
 _JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[,:] |.')
 
 
@@ -59,13 +59,12 @@ def _checked(schema: Schema, field: str) -> Schema:
     """The schema as llguidance's own compiler can enforce it."""
 
     def without_hard_pattern(node: Node) -> Node:
-        try:
-            if isinstance(node.get("pattern"), str):
-                whole_match(node["pattern"])
-        except ValueError as error:
-            if schema.strict:
-                raise InputError(field, f"the pattern {node['pattern'][:100]!r}: {error}") from None
-            del node["pattern"]
+        if isinstance(pattern := node.get("pattern"), str):
+            alone = Schema({key: node[key] for key in _STRING_RULES if key in node} | {"type": "string"})
+            if problem := grammar_problem(f"start: {alone.json_rule()}", [""]):
+                if schema.strict:
+                    raise InputError(field, f"the pattern {pattern[:100]!r}: {problem}")
+                del node["pattern"]
         return node
 
     schema = Schema(rewritten(schema.root, without_hard_pattern), schema.strict)

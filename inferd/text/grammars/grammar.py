@@ -2,7 +2,8 @@
 
 import msgspec
 
-MARKER_SLOTS = 8
+SPECIAL_NAMES = (*(f"<marker{slot}>" for slot in range(8)), "<end>")
+"""The only tokens that are special to llguidance."""
 # With forcing, a mask would allow only one of the ways to split a fixed text into tokens.
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
 
@@ -22,7 +23,3 @@ class Grammar(msgspec.Struct, frozen=True):
     @property
     def size_bytes(self) -> int:
         return len(self.lark or "")
-
-
-def marker_name(slot: int) -> str:
-    return f"<marker{slot}>"

@@ -6,10 +6,10 @@ lost as soon as the text runs on into the longer. A marker that is a token of it
 
 import json
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from inferd.text.effort import current_effort
-from inferd.text.grammars.grammar import Grammar, marker_name
+from inferd.text.grammars.grammar import SPECIAL_NAMES, Grammar
 
 ANY_TEXT = "/(?s:.*)/"
 MAX_GRAMMAR_CHARS = 2 << 20
@@ -25,7 +25,7 @@ class Lark:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self._marker_ids = marker_ids
         self._lines: list[str] = []
-        self._names: dict[Hashable, str] = {}
+        self._names: dict[object, str] = {}
         self._chars = 0
         self._effort = current_effort()
         self._deadline_s = time.thread_time() + WRITING_CPU_S
@@ -33,14 +33,14 @@ class Lark:
     def grammar(self, start: str) -> Grammar:
         return Grammar("\n".join([f"start: {start}", *self._lines]), tuple(self._marker_ids.values()))
 
-    def rule(self, key: Hashable, body: Callable[[], str], options: str = "") -> str:
+    def rule(self, key: object, body: Callable[[], str], options: str = "") -> str:
         """One rule for each key. It has its name before `body` is called, so it may be recursive."""
         if key not in self._names:
             name = self._names[key] = f"r{len(self._names)}"
             self._add(f"{name}{options}: {body()}")
         return self._names[key]
 
-    def rule_with_bits(self, key: Hashable, choices: Callable[[str], Iterable[str]]) -> str:
+    def rule_with_bits(self, key: object, choices: Callable[[str], Iterable[str]]) -> str:
         """A rule with a parameter of 64 bits. `choices` is given the rule's name."""
         return self.rule(key, lambda: "\n  | ".join(choices(self._names[key])), "::_")
 
@@ -58,13 +58,9 @@ class Lark:
         return self.rule(("shortest", text), lambda: self.lexeme(text), "[lazy]")
 
     def marker(self, marker: str) -> str:
-        return marker_name(list(self._marker_ids).index(marker)) if marker in self._marker_ids else quote(marker)
+        return SPECIAL_NAMES[list(self._marker_ids).index(marker)] if marker in self._marker_ids else quote(marker)
 
-    def through(self, text: str, marker: str, closed: bool = False) -> str:
-        """The text and then the marker. `closed` is for a restricted text, which must not run on past a marker that
-        comes too early."""
-        if closed and text != ANY_TEXT:
-            text = without(text, [marker])
+    def through(self, text: str, marker: str) -> str:
         if marker in self._marker_ids:
             return f"{self.lexeme(text)} {self.marker(marker)}"
         return self.shortest(f"({text}) {quote(marker)}")
@@ -87,8 +83,12 @@ def quote(literal: str) -> str:
     return json.dumps(literal, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def containing(literals: Sequence[str]) -> str:
+    return f"({ANY_TEXT} {either(map(quote, literals))} {ANY_TEXT})"
+
+
 def without(text: str, literals: Sequence[str]) -> str:
-    return f"({text} & ~({ANY_TEXT} {either(map(quote, literals))} {ANY_TEXT}))" if literals else text
+    return f"({text} & ~{containing(literals)})" if literals else text
 
 
 def not_beginning(literals: Sequence[str]) -> str:

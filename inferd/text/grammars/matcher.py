@@ -8,7 +8,7 @@ import llguidance.numpy
 import numpy as np
 
 from inferd.errors import StartupError
-from inferd.text.grammars.grammar import MARKER_SLOTS, PREAMBLE, Grammar, marker_name
+from inferd.text.grammars.grammar import PREAMBLE, SPECIAL_NAMES, Grammar
 from inferd.text.tokenizer import Tokenizer
 
 # Terse errors, since the verbose ones quote the user's text.
@@ -39,21 +39,21 @@ class GrammarCompiler:
             raise GrammarError(f"grammars cannot be used with this tokenizer: {self._problem}")
         # A stop token that is ordinary text stays allowed where the grammar asks for that text.
         never = [*grammar.banned, *self._added_ids.intersection(stop_token_ids)]
-        place = self._compile(grammar.lark).deep_copy() if grammar.lark else None
+        place = self._compile(grammar.lark) if grammar.lark else None
+        if place is not None and grammar.binding:
+            _check(place)
+        place = None if place is None or place.is_error() else place.deep_copy()
         return Matcher(grammar, place, self._vocab_size, stop_token_ids, never)
 
     def _load(self, tokenizer: Tokenizer) -> None:
         first_slot = 32 * _words(self._vocab_size)
         texts = tokenizer.vocabulary_bytes()[: self._vocab_size]
-        names = [*map(marker_name, range(MARKER_SLOTS)), "<end>"]
-        tokens = [*texts, *[b""] * (first_slot - len(texts)), *(b"\xff" + name.encode() for name in names)]
+        tokens = [*texts, *[b""] * (first_slot - len(texts)), *(b"\xff" + name.encode() for name in SPECIAL_NAMES)]
         self._added_ids = frozenset(tokenizer.added_ids.values())
         self._vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens)))
 
     def _compile_anew(self, lark: str) -> llguidance.LLMatcher:
-        place = llguidance.LLMatcher(self._vocabulary, PREAMBLE + lark, log_level=0, limits=_LIMITS)
-        _check(place)
-        return place
+        return llguidance.LLMatcher(self._vocabulary, PREAMBLE + lark, log_level=0, limits=_LIMITS)
 
 
 class _Vocabulary(SimpleNamespace):

@@ -5,7 +5,6 @@ from itertools import accumulate
 
 from llguidance import regex_to_lark
 
-from inferd.text.grammars.grammar import PREAMBLE
 from inferd.text.grammars.trial import grammar_problem
 
 _MAX_PATTERN_CHARS = 4096
@@ -61,7 +60,7 @@ def whole_match(pattern: str) -> str:
     if any(part[0] == "[" and _SET_OPERATOR.search(re.sub(r"\\.", "x", part[1:])) for part in parts):
         raise ValueError("escape [, && and -- within a pattern's brackets")
     expression = regex_to_lark(_anchored(parts), "dw")
-    if problem := grammar_problem(f"{PREAMBLE}start: /{expression}/", walk=True):
+    if problem := grammar_problem(f"start: /{expression}/", walks=[""]):
         raise ValueError(problem)
     return expression
 

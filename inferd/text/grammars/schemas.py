@@ -55,7 +55,7 @@ class Shape:
     def key(self) -> tuple[Any, ...]:
         return self.kind, *map(id, self.parts)
 
-    def values(self, keyword: str, *types: type[T]) -> list[T]:
+    def values(self, keyword: str, *types: type) -> list[Any]:
         """What the parts give for a keyword, as far as it has one of these types."""
         return [part[keyword] for part in self.parts if type(part.get(keyword)) in types]
 

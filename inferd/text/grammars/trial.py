@@ -10,10 +10,12 @@ import select
 import subprocess
 import sys
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from inferd.text.effort import TRIALS_CPU_S, Effort, current_effort
+from inferd.text.grammars.grammar import PREAMBLE, SPECIAL_NAMES
 
 CPU_LIMIT_S = 1.0
 TOO_COMPLEX = f"too complex: it is nested too deeply, or takes over {CPU_LIMIT_S:.0f} s to compile"
@@ -27,17 +29,17 @@ _verdicts: dict[bytes, str] = {}
 _idle: deque["subprocess.Popen[bytes]"] = deque()
 
 
-def grammar_problem(lark: str, walk: bool = False) -> str:
-    """Why the grammar cannot be used, or nothing. `walk` also follows it through random text, where the cost of a
-    pattern shows. Raises `Abandoned`."""
-    key = hashlib.sha256(f"{walk}{lark}".encode()).digest()
+def grammar_problem(lark: str, walks: Sequence[str] = ()) -> str:
+    """Why the grammar cannot be used, or nothing. It is also followed through each of the `walks`, which is where
+    the cost of a pattern shows. An empty one stands for random text. Raises `Abandoned`."""
+    key = hashlib.sha256(f"{walks}{lark}".encode()).digest()
     if (verdict := _verdicts.get(key)) is not None:
         return verdict
     effort = current_effort()
     effort.check()
     if (limit_s := min(CPU_LIMIT_S, effort.trials_cpu_s)) < _LEAST_COST_S:
         return OVER_BUDGET
-    verdict, cost_s = _ask(json.dumps([lark, walk, limit_s]).encode() + b"\n", effort) or (None, limit_s)
+    verdict, cost_s = _ask(json.dumps([PREAMBLE + lark, walks, limit_s]).encode() + b"\n", effort) or (None, limit_s)
     effort.trials_cpu_s -= max(cost_s, _LEAST_COST_S)
     if verdict is None and limit_s < CPU_LIMIT_S:
         return OVER_BUDGET
@@ -78,5 +80,5 @@ def _take_child() -> "subprocess.Popen[bytes]":
         while (child := _idle.pop()).poll() is not None:
             child.communicate()
         return child
-    command, pipe = [sys.executable, "-P", Path(__file__).with_name("trial_process.py")], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("trial_process.py")), *SPECIAL_NAMES]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)

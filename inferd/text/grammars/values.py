@@ -4,17 +4,21 @@ llguidance's own compiler fixes the order, and so silently drops a member that t
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
-from inferd.text.grammars.lark import ANY_TEXT, Lark, either, quote
+from inferd.text.grammars.lark import ANY_TEXT, Lark, either, quote, without
 from inferd.text.grammars.patterns import FORMATS, whole_match
 from inferd.text.grammars.schemas import NUMBERS, Members, Parts, Schema, Shape, kind_of
+from inferd.text.grammars.trial import grammar_problem
 
 COUNTED_MEMBERS = 64  # The bits in a rule's parameter.
 _EXACT_NUMBERS = 2**53
-_MAX_LOOSE_COUNT = 1 << 16
+_SHORT_CHARS = 64
+_MAX_LOOSE_ITEMS = 1 << 16
+# While characters are counted no mask can be reused, and one may then take a walk of the whole vocabulary.
+_MAX_LOOSE_CHARS = 256
 _ESCAPE = r'\\(["\\\/bfnrt]|u([0-9a-ce-fA-CE-F]H{3}|[dD][0-7]H{2}|[dD][89abAB]H{2}\\u[dD][c-fC-F]H{2}))'
 _STRING = r'/"([^"\\\x00-\x1F]|' + _ESCAPE.replace("H", "[0-9a-fA-F]") + ')*"/'
 _WHOLE = "-?(0|[1-9][0-9]*)"
@@ -56,9 +60,15 @@ class Values:
     def string(self, shape: Shape) -> str:
         if shape.constants is not None:
             return self.lark.lexeme(either(quote(json.dumps(each, ensure_ascii=False)) for each in shape.constants))
-        if not (expressions := self._string_rules(shape)):
-            return self.lark.lexeme(_STRING)
-        return self._json({"type": "string", "allOf": [{"pattern": f"^(?:{each})$"} for each in expressions]})
+        patterns, (fewest, most) = self._patterns(shape), self._counts(shape, "Length", _MAX_LOOSE_CHARS)
+        node = {"type": "string", "minLength": fewest} | ({} if most is None else {"maxLength": most})
+        if patterns:
+            whole = Schema(node | {"allOf": [{"pattern": f"^(?:{each})$"} for each in patterns]}, True).json_rule()
+            # Rules that are cheap alone may be too costly together.
+            if not (problem := grammar_problem(f"start: {whole}", [""])):
+                return self.lark.named(whole)
+            self._pass_over(problem)
+        return self.lark.lexeme(_STRING) if (fewest, most) == (0, None) else self._json(node)
 
     def key(self, name: str) -> str:
         return f"{quote(json.dumps(name, ensure_ascii=False))} /: ?/"
@@ -66,11 +76,32 @@ class Values:
     def other_key(self, listed: list[str]) -> str:
         return f"{self.but(_STRING, [json.dumps(name, ensure_ascii=False) for name in listed])} /: ?/"
 
-    def bare_text(self, shape: Shape) -> str:
-        """A string as it stands where it has no quotes and no escapes."""
+    def bare_text(self, shape: Shape, ends: Sequence[str], unwanted: str = "") -> str:
+        """A string as it stands where it has no quotes and no escapes. It never runs past one of the `ends`, where a
+        reader would end it. Unless it may be very long, it is also none of the `unwanted` texts."""
         if shape.constants is not None:
             return either(map(quote, shape.constants))
-        return f"({' & '.join(f'/{each}/' for each in rules)})" if (rules := self._string_rules(shape)) else ANY_TEXT
+        patterns, (fewest, most) = self._patterns(shape), self._counts(shape, "Length", _MAX_LOOSE_CHARS)
+        wanted = f" & ~{unwanted}" if unwanted else ""
+        if patterns or fewest > _SHORT_CHARS:
+            rules = " & ".join([*(f"/{each}/" for each in patterns), _characters(fewest, most)])
+            exact = f"({without(f'({rules})', ends)}{wanted})"
+            # Every end has a `<`, so a strict text can also be kept from them by doing without that character.
+            for text in (exact, f"({rules} & /[^<]*/)") if self.schema.strict else (exact,):
+                problem = grammar_problem(f"start: TEXT\nTEXT: {text} {either(map(quote, ends))}", ["", *ends])
+                if not problem:
+                    return text
+            self._pass_over(problem)
+            fewest = min(fewest, _SHORT_CHARS)
+        # Only a text that is still too short can run past an end, and llguidance cannot intersect long counts.
+        head = fewest and fewest + max(map(len, ends))
+        if most is None or most <= head + _SHORT_CHARS:
+            text = without(_characters(fewest, most), ends if fewest else ())
+            return f"({text}{wanted})" if wanted else text
+        if not fewest:
+            return _characters(0, most)
+        short, whole_head = without(_characters(fewest, head), ends), without(_characters(head, head), ends)
+        return either([short, f"{whole_head} {_characters(0, most - head)}"])
 
     def but(self, text: str, literals: list[str]) -> str:
         return self.lark.lexeme(f"{text} & ~{either(map(quote, literals))}" if literals else text)
@@ -120,25 +151,27 @@ class Values:
                 node = {"properties": listed, "required": list(value), "additionalProperties": False}
         return self.value((node | {"type": kind_of(value)},))
 
-    def _string_rules(self, shape: Shape) -> list[str]:
+    def _patterns(self, shape: Shape) -> list[str]:
         """Regular expressions that the whole string must match. A format binds only if the schema is strict."""
-        strict, rules = self.schema.strict, []
+        strict, expressions = self.schema.strict, []
         formats = [FORMATS[name] for name in shape.values("format", str) if strict and name in FORMATS]
         for pattern in (*shape.values("pattern", str), *formats):
             try:
-                rules.append(whole_match(pattern))
-            except ValueError:
-                if strict:
-                    raise
-        if (counts := self._counts(shape, "Length")) != (0, None):
-            rules.append(f"(?s:.{_times(*counts)})")
-        return rules
+                expressions.append(whole_match(pattern))
+            except ValueError as error:
+                self._pass_over(str(error))
+        return expressions
 
-    def _counts(self, shape: Shape, noun: str) -> tuple[int, int | None]:
+    def _pass_over(self, problem: str) -> None:
+        if self.schema.strict:
+            raise ValueError(problem)
+
+    def _counts(self, shape: Shape, noun: str, greatest: int) -> tuple[int, int | None]:
+        """Unless the schema is strict, a bound above the greatest is passed over."""
         fewest, most = shape.counts(noun)
         if self.schema.strict:
             return fewest, most
-        return fewest if fewest < _MAX_LOOSE_COUNT else 0, most if most is None or most < _MAX_LOOSE_COUNT else None
+        return fewest if fewest <= greatest else 0, most if most is None or most <= greatest else None
 
     def _number(self, shape: Shape) -> str:
         strict, is_whole = self.schema.strict, shape.kind == "integer"
@@ -168,7 +201,7 @@ class Values:
                     yield f"/{sign}{form}/"
 
     def _array(self, shape: Shape) -> str:
-        (fewest, most), (firsts, others) = self._counts(shape, "Items"), shape.items()
+        (fewest, most), (firsts, others) = self._counts(shape, "Items", _MAX_LOOSE_ITEMS), shape.items()
         items = list(takewhile(bool, map(self.value, firsts[:most])))
         rest = ""
         if len(items) == len(firsts) and most != len(items) and (item := self.value(others)):
@@ -219,6 +252,10 @@ def has_all(members: Members, takes_others: bool) -> str:
     """The condition under which no further member may follow. Nothing if one always may."""
     count = len(members.listed)
     return "" if takes_others or count > COUNTED_MEMBERS else f"is_ones([0:{count}])"
+
+
+def _characters(fewest: int, most: int | None) -> str:
+    return ANY_TEXT if (fewest, most) == (0, None) else f"/(?s:.{_times(fewest, most)})/"
 
 
 def _times(fewest: int, most: int | None) -> str:

@@ -66,7 +66,8 @@ class Places:
         bounds = [len(self._text)]
         for offset in reversed(own[1:]):
             bounds.append(bounds[-1] if offset is None else offset)
-        ends, at = [], 0
+        ends: list[int] = []
+        at = 0
         for message, offset, bound in zip(messages, own, reversed(bounds), strict=False):
             at = max(at, offset or 0)
             closer = self._text.rfind(call_end, at, bound) if message.calls and call_end else -1
