@@ -3,7 +3,8 @@
 python -m benchmarks.abuse [--seconds 10] [--only NAME ...] [--step-ms 10]
 
 The HTTP process and the tokenizer are real. The engine is a stand-in whose steps take a fixed time, so that what is
-measured is the server's share and not the cost of a larger batch. Each row has a fresh server with default limits.
+measured is the server's share and not the cost of a larger batch. Each kind has a fresh server with default limits.
+The mean is for a token. The other figures are of the gaps between chunks, each of which may carry several.
 """
 
 import argparse
@@ -35,6 +36,7 @@ KINDS = {
     clients.near_stop_strings: 1,
     clients.flood_of_lists: 1,
     clients.most_lists_allowed: 1,
+    clients.most_keys_allowed: 1,
     clients.most_prompts: 1,
 }
 _RETRY_S = 1.0
@@ -66,20 +68,22 @@ def abuse(visit: functools.partial, count: int, seconds: float, results: multipr
 
 def measure(
     server: PacedServer, visit: functools.partial | None, count: int, seconds: float
-) -> tuple[np.ndarray, dict]:
-    """The gaps between the stream's tokens in ms, and what the others were told."""
-    stream = server.stream(clients.COMPLETIONS, {"prompt": "Hello", "max_tokens": 100_000, "ignore_eos": True})
+) -> tuple[list[float], dict]:
+    """The stream's mean time for a token and its gaps between chunks, in ms, and what the others were told."""
+    body = {"prompt": "Hello", "max_tokens": 100_000, "ignore_eos": True, "return_token_ids": True}
+    stream = server.stream(clients.COMPLETIONS, body)
     next(stream)
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     if visit:
         context.Process(target=abuse, args=(visit, count, seconds, results)).start()
-    times_s = [time.perf_counter()]
+    times_s, tokens = [time.perf_counter()], 0
     while times_s[-1] < times_s[0] + seconds:
-        next(stream)
+        tokens += len(next(stream)["choices"][0]["token_ids"])
         times_s.append(time.perf_counter())
     stream.close()
-    return np.diff(times_s) * 1e3, results.get() if visit else {}
+    gaps_ms = np.diff(times_s) * 1e3
+    return [gaps_ms.sum() / tokens, *np.percentile(gaps_ms, [50, 99, 100])], results.get() if visit else {}
 
 
 def main() -> None:
@@ -93,8 +97,7 @@ def main() -> None:
         PacedServer, MODEL, "--tool-call-parser", "hermes", vocab_size=len(tokenizer), step_s=options.step_ms / 1e3
     )
 
-    def row(name: str, count: int, gaps_ms: np.ndarray, memory: PeakMemory, outcomes: dict) -> None:
-        figures = [gaps_ms.mean(), *np.percentile(gaps_ms, [50, 99, 100])]
+    def row(name: str, count: int, figures: list[float], memory: PeakMemory, outcomes: dict) -> None:
         said = ", ".join(f"{number} x {outcome}" for outcome, number in outcomes.items())
         cells = "".join(f"{figure:8.1f}" for figure in figures)
         print(f"{name:24}{count:8}{cells}{memory.peak_mib:10.0f}  {said}", flush=True)
@@ -110,8 +113,8 @@ def main() -> None:
         with start() as server:
             memory = PeakMemory(server.process.pid)
             for load in (count, 10 * count):
-                gaps_ms, outcomes = measure(server, functools.partial(kind, server.url, *more), load, options.seconds)
-                row(kind.__name__, load, gaps_ms, memory, outcomes)
+                figures, outcomes = measure(server, functools.partial(kind, server.url, *more), load, options.seconds)
+                row(kind.__name__, load, figures, memory, outcomes)
 
 
 if __name__ == "__main__":

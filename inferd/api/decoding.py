@@ -79,8 +79,9 @@ def _check_values(data: bytes, kind: type[Body]) -> None:
     if len(data) <= MAX_VALUES or (count := count_values(data)) <= MAX_VALUES:
         return
     # Fields that stay undecoded, such as prompts of token ids, are bounded by whoever reads them.
-    undecoded = msgspec.structs.astuple(decode(data, _undecoded_fields(kind)))
-    if (count := count - sum(count_values(bytes(field)) for field in undecoded)) > MAX_VALUES:
+    if (undecoded := _undecoded_fields(kind)).__struct_fields__:
+        count -= sum(count_values(bytes(field)) for field in msgspec.structs.astuple(decode(data, undecoded)))
+    if count > MAX_VALUES:
         raise InputError(None, f"the body has {count} JSON values, and the limit is {MAX_VALUES}", "too_many_values")
 
 

@@ -39,7 +39,7 @@ class Keys:
         if need is Need.NOTHING or (self._metrics_are_open if need is Need.METRICS_KEY else not self.callers):
             return Caller()
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        for key in filter(None, (scheme.lower() == "bearer" and bearer, headers.get("x-api-key"))):
+        for key in filter(None, (bearer if scheme.lower() == "bearer" else None, headers.get("x-api-key"))):
             if caller := self.callers.get(_digest(key)):
                 return caller
             if need is Need.METRICS_KEY and _digest(key) in self._scrapers:

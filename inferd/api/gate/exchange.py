@@ -165,7 +165,8 @@ class Exchange:
     async def _read_body(self, upload: Share) -> tuple[list[bytes], int]:
         """Also gives its weight."""
         _check_size(self._request.content_length or 0)
-        loop, chunks, weight_bytes, due_bytes = asyncio.get_running_loop(), [], 0, 0
+        chunks: list[bytes] = []
+        loop, weight_bytes, due_bytes = asyncio.get_running_loop(), 0, 0
         self._connection.await_upload()
         try:
             async with asyncio.timeout(None) as patience:

@@ -32,7 +32,7 @@ def _generation_fields(sequences: list[Timeline]) -> dict[str, object]:
     cached: Counter[str] = Counter()
     for each in prompts:
         cached.update(each.cached)
-    fields = {
+    fields: dict[str, object] = {
         "prompt_tokens": sum(each.prompt_tokens for each in prompts),
         "cached_tokens": cached.total(),
         **{f"cached_{tier}": tokens for tier, tokens in (+cached).items()},

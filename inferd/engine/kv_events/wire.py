@@ -126,7 +126,7 @@ class Sockets:
             self.close()
             action = "listen on" if binds else "connect to"
             raise StartupError(
-                f"--kv-events-config: cannot {action} {endpoint!r}: {zmq.strerror(error.errno)}"
+                f"--kv-events-config: cannot {action} {endpoint!r}: {zmq.strerror(error.errno or 0)}"
             ) from None
         return socket
 

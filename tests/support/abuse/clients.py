@@ -131,5 +131,14 @@ async def most_lists_allowed(url):
     return await flood_of_lists(url, 166_000)
 
 
+@functools.cache
+def _most_keys():
+    return json.dumps(_ASK | {"max_tokens": 1, "chat_template_kwargs": {"a": dict.fromkeys(range(499_000))}}).encode()
+
+
+async def most_keys_allowed(url):
+    return await visit(url, CHAT, _most_keys())
+
+
 async def most_prompts(url):
     return await visit(url, COMPLETIONS, {"prompt": [[1, 2, 3]] * 2048, "max_tokens": 16})

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from inferd.api.errors import ApiError
+from inferd.api.gate.exchange import Exchange
 from inferd.api.wire import Json
 from inferd.text.errors import InputError
 from kvd.scope import Scope
@@ -87,6 +88,8 @@ class ResponseStore:
     def response(self, owner: Owner, response_id: str) -> Json:
         with self._lock:
             stored = self._need(owner, response_id)
+        if exchange := Exchange.find():
+            exchange.weigh([stored.envelope, *stored.output])
         return msgspec.json.decode(stored.envelope) | {"output": list(map(msgspec.Raw, stored.output))}
 
     def delete(self, owner: Owner, response_id: str) -> None:
