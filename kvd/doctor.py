@@ -6,6 +6,8 @@ import mmap
 import os
 import re
 import resource
+import shutil
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -218,7 +220,17 @@ def _cuda(driver: Driver | None) -> Check:
     if importlib.util.find_spec("cupy") is None:
         fix = f"where the engine runs, install kvd's extra: pip install '.[cu{min(driver.major, 13)}]'"
         return Check("CUDA", "warning", f"{driver}, but no CuPy", fix)
+    if importlib.util.find_spec("triton") and (missing := _missing_for_triton()):
+        fix = "Triton builds a launcher at the first start: `apt install gcc python3-dev`, or the like"
+        return Check("CUDA", "warning", f"{driver}, and CuPy, but no {' and no '.join(missing)}", fix)
     return Check("CUDA", "ok", f"{driver}, and CuPy")
+
+
+def _missing_for_triton() -> list[str]:
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    headers = Path(sysconfig.get_path("include", "posix_prefix"))
+    found = {"C compiler": any(map(shutil.which, compilers)), "Python.h": (headers / "Python.h").exists()}
+    return [name for name, is_there in found.items() if not is_there]
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -4,7 +4,6 @@ Tensors travel through torch.distributed. Commands take a socket of their own, w
 that the other has died, even while it waits in a collective.
 """
 
-import datetime
 import hmac
 import os
 import secrets
@@ -24,13 +23,13 @@ import torch.distributed as dist
 
 from inferd.config import EngineConfig
 from inferd.engine.commands import Command, Decode, Done, Exit, Masks, Prefill
-from inferd.engine.execution.place import Place, choose_device, ranks_share_a_gpu
+from inferd.engine.execution.collectives import JOIN_TIMEOUT, join_group, leave_group
+from inferd.engine.execution.place import Place, choose_device
 from inferd.engine.execution.worker import Worker
 from inferd.engine.lifeline import fail, set_up_process
 from inferd.errors import StartupError
 from inferd.models.loading import open_model
 
-_JOIN_TIMEOUT = datetime.timedelta(minutes=30)
 _SILENCE_S = 5
 """A machine that answers no keep-alive probe for this long is dead."""
 _TOKEN_BYTES = 32
@@ -65,7 +64,7 @@ class Followers:
             self._store = self._start_children(config, place, host)
         threading.Thread(target=self._watch, args=(on_death,), daemon=True).start()
         self._accept(host, place.size - 1)
-        _join_group(self._store, place, device)
+        join_group(self._store, place, device)
 
     def send(self, command: Command) -> None:
         if self._links:
@@ -85,12 +84,12 @@ class Followers:
         for child in self._children:
             child.wait()
         if self._links:
-            dist.destroy_process_group()
+            leave_group()
 
     def _start_children(self, config: EngineConfig, place: Place, host: str) -> dist.Store:
         listener = socket.create_server((host, 0))
         port = listener.getsockname()[1]
-        store = dist.TCPStore(host, port, place.size, True, _JOIN_TIMEOUT, False, master_listen_fd=listener.detach())
+        store = dist.TCPStore(host, port, place.size, True, JOIN_TIMEOUT, False, master_listen_fd=listener.detach())
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
         for rank in range(1, place.size):
@@ -141,7 +140,7 @@ def follow_under_torchrun(config: EngineConfig) -> NoReturn:
         threading.Thread(target=_watch_leader, args=(link, done), daemon=True).start()
         device = choose_device(config, place)
         source = open_model(config, device.type)
-        _join_group(store, place, device)
+        join_group(store, place, device)
         worker = Worker(config, source, place, device)
         _obey(link, worker)
         done.set()
@@ -204,19 +203,10 @@ def _own_address(peer_host: str) -> str:
 
 
 def _join_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))
+    store, _, _ = next(dist.rendezvous("env://", timeout=JOIN_TIMEOUT))
     return _of_this_attempt(store)
 
 
 def _of_this_attempt(store: dist.Store) -> dist.Store:
     """torchrun's store outlives the ranks that it restarts."""
     return dist.PrefixStore(f"inferd/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-def _join_group(store: dist.Store, place: Place, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
-    backend = "nccl" if device.type == "cuda" and not ranks_share_a_gpu() else "gloo"
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_JOIN_TIMEOUT)

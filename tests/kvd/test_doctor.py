@@ -124,6 +124,15 @@ def test_cuda_needs_a_gpu_a_recent_driver_and_cupy(check, monkeypatch, gpus, ver
     assert advice in check("CUDA")
 
 
+def test_a_missing_c_compiler_and_python_h_are_named(check, monkeypatch, tmp_path):
+    pretend_driver(monkeypatch, [GPU_ON_NODE_0])
+    find_spec = doctor.importlib.util.find_spec
+    monkeypatch.setattr(doctor.importlib.util, "find_spec", lambda name: name == "cupy" or find_spec(name))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(doctor.sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert "but no C compiler and no Python.h" in check("CUDA")
+
+
 @pytest.mark.parametrize("torch_cuda", ["13.0", None])
 def test_a_torch_that_cannot_use_the_driver_is_a_warning(check, monkeypatch, torch_cuda):
     pretend_driver(monkeypatch, [GPU_ON_NODE_0], 12080, torch_cuda)

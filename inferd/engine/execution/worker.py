@@ -11,7 +11,7 @@ from inferd.config import EngineConfig
 from inferd.engine.commands import Decode, Done, Masks, Prefill, StepResult, TransferCommand
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.offload import Offload, kvd_groups
-from inferd.engine.execution.place import Place, ranks_share_a_gpu, usable_bytes
+from inferd.engine.execution.place import Place, private_pool_bytes, ranks_share_a_gpu, usable_bytes
 from inferd.engine.execution.prefill import run_prefill
 from inferd.engine.execution.results import Pending, Stopwatch
 from inferd.engine.execution.short_prefill import ShortPrefill
@@ -99,7 +99,7 @@ class Worker:
         log.info("%s", plan.table())
         directory = config.kvd_dir
         if directory is None and config.kv_offloading_bytes != 0 and place.local_rank == 0:
-            daemon = self._resources.enter_context(PrivateDaemon(config.kv_offloading_bytes))
+            daemon = self._resources.enter_context(PrivateDaemon(private_pool_bytes(config, device)))
             directory = str(daemon.directory)
             log.info("Started a private kvd with %s of RAM in %s.", format_size(daemon.size_bytes), directory)
         directory = shard.gather_objects(directory)[place.machine_ranks.start]

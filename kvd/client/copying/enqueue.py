@@ -5,6 +5,7 @@ engine's loop, slowing both. So a compiled loop calls the driver through functio
 """
 
 import ctypes
+import platform
 from typing import Any
 
 import numba
@@ -31,6 +32,8 @@ _ADDRESS, _SIZE, _FILLED, _DRAINED, _DMA_STREAM, _FOLLOWS = range(6)
 def driver_functions(driver: ctypes.CDLL) -> np.ndarray:
     """The addresses of the functions, with 0 for the batched copy where the driver is older than CUDA 13."""
     pointers = [ctypes.cast(getattr(driver, name, 0), ctypes.c_void_p) for name in _FUNCTIONS]
+    if "microsoft" in platform.release():  # Under WSL2, batched copies from registered memory fault.
+        pointers[_COPY_BATCH] = ctypes.c_void_p()
     return np.array([pointer.value or 0 for pointer in pointers], np.int64)
 
 
