@@ -101,11 +101,11 @@ class Engine:
         )
 
     def same_bytes(self, sources: list[np.ndarray], targets: list[np.ndarray]) -> bool:
-        return all(
-            torch.equal(layer[source.tolist(), : group.page_bytes], layer[target.tolist(), : group.page_bytes])
-            for group, source, target in zip(self._model.groups, sources, targets, strict=True)
-            for layer in self.memory
-        )
+        for group, source, target in zip(self._model.groups, sources, targets, strict=True):
+            for layer in self.memory[:, :, : group.page_bytes].view(torch.int64):  # Bytes are slow to compare on a CPU.
+                if not torch.equal(layer[source.tolist()], layer[target.tolist()]):
+                    return False
+        return True
 
 
 def _finish(worker: Worker, start_s: float) -> float:

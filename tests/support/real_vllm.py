@@ -119,14 +119,14 @@ class Answer(NamedTuple):
 
 
 class Vllm:
-    def __init__(self, model, flags, log, start=in_build, **variables):
+    def __init__(self, model, flags, log, start=in_build):
         self.log, self.port = log, free_port()
         common = (
             f"--host 127.0.0.1 --port {self.port} --served-model-name model --max-model-len 512 --max-num-seqs 8 "
             "--max-num-batched-tokens 512 --gpu-memory-utilization 0.01 --enforce-eager --skip-tokenizer-init"
         )
         command = f"vllm serve {shlex.quote(str(model))} {common} {flags}"
-        self.pid = start(command, log, VLLM_SERVER_DEV_MODE="1", **variables).pid
+        self.pid = start(command, log, VLLM_SERVER_DEV_MODE="1").pid
         try:
             wait_until(self._is_ready, 600)
         except BaseException:
