@@ -121,8 +121,8 @@ class Worker:
         self.decoder = Decoder(self.space)
         if directory is not None:
             groups = kvd_groups(self.space, place)
-            model, on_forget = config.served_name or config.model, None if place.rank else self.forgettings.append
-            client = Client(directory, self.root.hex(), groups, model=model, team=team, on_forget=on_forget)
+            name, on_forget = config.served_name or config.model, None if place.rank else self.forgettings.append
+            client = Client(directory, self.root.hex(), groups, model=name, team=team, on_forget=on_forget)
             self._resources.callback(client.close)
             names, leads = [group.name for group in groups], place.local_rank == 0
             self.offload = Offload(client, names, leads, lambda step: dict(self._events).get(step))
