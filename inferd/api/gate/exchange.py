@@ -122,9 +122,11 @@ class Exchange:
 
     async def prepare(self, work: Callable[[bytes], T]) -> T:
         """Reads the body, and has a thread do `work` on it. What comes of it counts as held until the request ends."""
-        with contextlib.closing(Share(self._commons.uploads, self.end)) as upload:
-            chunks, self._weight_bytes = await self._read_body(upload)
-            with effort(abandoned := threading.Event()), contextlib.ExitStack() as leaving:
+        chunks: list[bytes] = []
+        with contextlib.closing(Share(self._commons.uploads, self.end)) as upload, contextlib.ExitStack() as leaving:
+            leaving.callback(chunks.clear)  # A refusal's traceback would keep them until the next full collection.
+            self._weight_bytes = await self._read_body(upload, chunks)
+            with effort(abandoned := threading.Event()):
                 leaving.callback(abandoned.set)
                 while True:
                     with contextlib.suppress(_HeavierError):
@@ -162,10 +164,9 @@ class Exchange:
         await self.write(sliced, body)
         return sliced
 
-    async def _read_body(self, upload: Share) -> tuple[list[bytes], int]:
-        """Also gives its weight."""
+    async def _read_body(self, upload: Share, chunks: list[bytes]) -> int:
+        """Fills `chunks`, and gives their weight."""
         _check_size(self._request.content_length or 0)
-        chunks: list[bytes] = []
         loop, weight_bytes, due_bytes = asyncio.get_running_loop(), 0, 0
         self._connection.await_upload()
         try:
@@ -175,7 +176,7 @@ class Exchange:
                         due_bytes = upload.held_bytes + connections.MIN_PROGRESS_BYTES
                         patience.reschedule(loop.time() + connections.STALL_S)
                     if not (chunk := await self._request.content.readany()):
-                        return chunks, weight_bytes
+                        return weight_bytes
                     _check_size(upload.held_bytes + len(chunk))
                     upload.take(len(chunk))
                     chunks.append(chunk)
