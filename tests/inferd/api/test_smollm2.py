@@ -15,10 +15,11 @@ TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": 
 
 def reference():
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        # AutoTokenizer would drop the rule for digits that tokenizer.json has.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     except OSError:
         pytest.skip(f"needs {MODEL} from the hub")
