@@ -80,7 +80,8 @@ def reply_grammar(markup: Markup, thinking: Thinking, wanted: Constraints) -> Gr
     # Where the loose schemas are too much, their tools take any arguments. The parser still knows their types.
     loosened = {name: schema if schema.strict else _ANY_ARGUMENTS for name, schema in wanted.tools.items()}
     is_loose = not any(schema.strict for schema in wanted.tools.values())
-    for tools in (wanted.tools, loosened):
+    exact = wanted.tools if markup.knows_calls else {name: _closed(schema) for name, schema in wanted.tools.items()}
+    for tools in (exact, loosened):
         try:
             for schema in wanted.tools.values():
                 schema.derived(markup.calls.study)
@@ -94,6 +95,13 @@ def reply_grammar(markup: Markup, thinking: Thinking, wanted: Constraints) -> Gr
         if not problem:
             return grammar
     raise InputError("tools", f"their schemas cannot be enforced: {problem}")
+
+
+def _closed(schema: Schema) -> Schema:
+    """A model that has not learnt to call tools would make up further arguments for ever."""
+    root = schema.root
+    is_plain = isinstance(root.get("properties"), dict) and root.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf"))
+    return Schema({"additionalProperties": False} | root, schema.strict) if is_plain else schema
 
 
 class _ReplyGrammar:
