@@ -114,9 +114,11 @@ class Survey:
 
     def fork_and_engine_blocks(self) -> tuple[int, int]:
         """The fork, and the hit that the engine has by itself, in the blocks of `chain`."""
-        own = self._rule.positions([self.held[span] for span in self._chains])[0] if any(self.request.held) else []
-        blocks_per_position = self._rule.blocks_per_position[self._counted]
-        return self.fork * blocks_per_position, int(own[-1]) * blocks_per_position if len(own) else 0
+        blocks_per_position, own = self._rule.blocks_per_position[self._counted], 0
+        if any(self.request.held):
+            positions, _ = self._rule.positions([self.held[span] for span in self._chains])
+            own = int(positions[-1]) if len(positions) else 0
+        return self.fork * blocks_per_position, own * blocks_per_position
 
     def worth_asking(self, tier: int, store: RamStore) -> np.ndarray:
         """Indices into `keys`. A disk answers at once; a server is asked only for what could make the hit longer."""
