@@ -21,8 +21,8 @@ from kvd.sizes import format_size
 
 RUNTIME_BYTES = 1 << 30
 """The CUDA context, libraries' workspaces, kvd's staging buffers and the graphs themselves."""
-_DEFAULT_BATCHED_TOKENS = {"cuda": 8192 + 512, "cpu": 2048}
-"""On a GPU, a long prompt's chunk and the sequences that decode beside it."""
+_DEFAULT_BATCHED_TOKENS = {"cuda": 8192 + 256, "cpu": 2048}
+"""On a GPU, a long prompt's chunk and the default number of sequences decoding beside it."""
 _DEFAULT_GPU_BYTES = 81_559 << 20
 _TYPICAL_TOKENS = 4096
 """When memory is short, it is split between pages and states as if sequences were this long."""

@@ -76,7 +76,7 @@ class Servers:
 
     @property
     def healthy(self) -> bool:
-        return bool(self._up) and not self._problems
+        return self._up.issuperset(self._pools()) and not self._problems
 
     def run(self, commands: Sequence[Command]) -> Steps[list[Any]]:
         """A reply or an exception for each command. All nodes get their commands before any reply is read."""

@@ -85,8 +85,9 @@ def test_a_missing_snapshot_shrinks_the_hit_to_the_one_before(model, monkeypatch
     client = driver.engine.worker.offload.client
     store = client.store
 
-    def without_the_last_snapshot(items, after):
-        return store([item for item in items if item.group not in ("state", "sliding") or item.block != 5], after)
+    def without_the_last_snapshot(items, after, tenant):
+        kept = [item for item in items if item.group not in ("state", "sliding") or item.block != 5]
+        return store(kept, after, tenant=tenant)
 
     prompt = tiny.prompt(5, 400)
     with monkeypatch.context() as patch:
@@ -114,7 +115,9 @@ def test_only_windows_at_snapshots_are_stored_and_pages_behind_the_window_are_fr
     with running("gemma4", kvd, max_num_batched_tokens=64) as driver:
         client, stored, most = driver.engine.worker.offload.client, [], 0
         store = client.store
-        monkeypatch.setattr(client, "store", lambda items, after: (stored.extend(items), store(items, after))[1])
+        monkeypatch.setattr(
+            client, "store", lambda items, after, tenant: stored.extend(items) or store(items, after, tenant=tenant)
+        )
         driver.submit(tiny.prompt(7, 1300), 4)
         while not driver.engine.is_idle:
             driver.turn()

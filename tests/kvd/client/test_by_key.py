@@ -56,7 +56,7 @@ def test_a_store_says_what_became_of_each_object(start_daemon, connect, request)
     client = connect(daemon, [Group("kv", "paged", [np.ones((5, 1, 4096), np.uint8)])])
     assert outcomes(client, columns(prompt, [0])) == {"kv": [STORED]}
     daemon.ask(protocol.SetQuota(request.node.name, 3 * 4096))
-    daemon.ask(protocol.Pin(request.node.name))
+    assert client.lookup(prompt.chain).result(WAIT_S).tokens  # Its lease keeps the first object from making room.
     assert outcomes(client, columns(prompt, range(5))) == {"kv": [PRESENT, STORED, STORED, DROPPED, DROPPED]}
     daemon.kill()
     assert outcomes(client, columns(prompt, [0])) == {"kv": [DROPPED]}
