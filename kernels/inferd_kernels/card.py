@@ -27,7 +27,7 @@ class Card:
 
     @property
     def has_large_tiles(self) -> bool:
-        """Whether attention takes the tiles that were tuned on an H100, and long chunks go to cuDNN and cuBLAS."""
+        """Whether attention takes the tiles that were tuned on an H100, and long chunks go to cuDNN."""
         return self.capability[0] in (_HOPPER, _BLACKWELL)
 
     @property

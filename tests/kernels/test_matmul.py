@@ -69,16 +69,6 @@ def test_one_row_through_a_narrow_gate_with_the_tiling_that_is_chosen(kind):
     assert relative_error(kernel.product(x, weight, "silu"), reference(x, weight, "silu")) < TOLERANCE[x.dtype]
 
 
-@pytest.mark.parametrize("kind", ["dense", "int4"])
-@pytest.mark.parametrize("activation", [None, "silu"])
-def test_a_product_split_over_its_inputs_is_right_and_repeatable(kind, activation):
-    weight = random_weight(kind, 80, 1024, dtype=torch.float16, device=DEVICE)
-    x, tiling = columns_among_nan(11, 1024, torch.float16), Tiling(8, 32, 64, splits=4)
-    actual = kernel.launch(x, weight, activation, tiling)
-    assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype]
-    assert torch.equal(actual, kernel.launch(x, weight, activation, tiling))
-
-
 def test_patches_of_row_tiles_cover_every_output():
     weight = random_weight("dense", 40, 16, device=DEVICE)
     x = torch.randn(17 * 128 + 5, 16, device=DEVICE)

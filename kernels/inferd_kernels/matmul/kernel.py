@@ -1,7 +1,5 @@
 """The Triton matmul for every weight format."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
@@ -18,33 +16,12 @@ from inferd_kernels.matmul.tilings import FEW_ROWS, linear_tiling
 from inferd_kernels.matmul.weights import Dense, Fp8, Weight
 from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
-_MOST_SPLIT_TILES = 1 << 16
-
-
-@triton.jit
-def _sum_of_splits(total: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, SPLITS: tl.constexpr) -> tl.tuple:
-    """Whether this program is the last of its tile's to finish, and if so the sum, which is taken in a fixed order."""
-    count: tl.constexpr = total.shape[0] * total.shape[1]
-    cells = tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, total.shape[1])[None, :]
-    partials += tl.program_id(0) * (SPLITS * count)
-    tl.store(partials + tl.program_id(1) * count + cells, total)
-    tl.debug_barrier()
-    is_last = tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == SPLITS - 1
-    if is_last:
-        tl.store(arrivals + tl.program_id(0), 0)
-        total = tl.zeros_like(total)
-        for split in tl.static_range(SPLITS):
-            total += tl.load(partials + split * count + cells, cache_modifier=".cg")
-    return is_last, total
-
 
 @triton.jit(do_not_specialize=["row_count"])
 def _linear_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,
-    arrivals: tl.tensor,
     weight: tl.tuple,
     row_count: int,
     x_stride: int,
@@ -63,16 +40,8 @@ def _linear_kernel(
     elif TILING.rows > 1:
         block, tile = block % blocks, block // blocks
     outputs = block_outputs(block, LAYOUT, TILING.outputs, ACTIVATION is not None)
-    splits: tl.constexpr = TILING.splits
-    split = tl.program_id(1) if splits > 1 else 0
     if PDL:
-        prefetch(
-            (weight[0] + split * (LAYOUT.words // splits), weight[1], weight[2]),
-            0,
-            outputs,
-            LAYOUT,
-            TILING.prefetch_bytes,
-        )
+        prefetch(weight, 0, outputs, LAYOUT, TILING.prefetch_bytes)
     follow_previous_kernel(PDL)
 
     rows = (tile * TILING.rows + tl.arange(0, TILING.rows)).to(tl.int64)
@@ -81,20 +50,9 @@ def _linear_kernel(
         total = vector_product(x + tl.zeros_like(outputs), weight, 0, outputs, LAYOUT, TILING.words)[:, None]
     else:
         row_scales = None if x_scales is None else x_scales + rows
-        total = tile_product(
-            x + rows * x_stride, row_scales, live, weight, 0, outputs, LAYOUT, TILING.words, split, splits
-        )
-    if splits > 1:
-        is_last, total = _sum_of_splits(total, partials, arrivals, splits)
-        live &= is_last
+        total = tile_product(x + rows * x_stride, row_scales, live, weight, 0, outputs, LAYOUT, TILING.words)
     width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
     store_block(out + rows * width, live, total, block, LAYOUT, ACTIVATION)
-
-
-@cache
-def _arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile of a split product, which leaves them all at zero. One stream at a time may use them."""
-    return torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
 def launch(x: Tensor, weight: Weight, activation: Activation | None, tiling: Tiling, fp8: bool = False) -> Tensor:
@@ -103,14 +61,9 @@ def launch(x: Tensor, weight: Weight, activation: Activation | None, tiling: Til
     out = torch.empty(rows, layout.outputs // (2 if activation else 1), dtype=x.dtype, device=x.device)
     programs = -(-layout.outputs // tiling.outputs) * -(-rows // tiling.rows)
     x, x_scales = round_to_fp8(x) if fp8 else (x, None)
-    partials = arrivals = None
-    if tiling.splits > 1:
-        assert layout.words % (tiling.splits * tiling.words) == 0 and programs <= _MOST_SPLIT_TILES
-        partials = out.new_empty(programs * tiling.splits * tiling.outputs * tiling.rows, dtype=torch.float32)
-        arrivals = _arrivals(x.device)
     pdl = overlaps(x.device)
-    _linear_kernel[programs, tiling.splits](
-        x, x_scales, out, partials, arrivals, tensors, rows, x.stride(0), layout, tiling, activation, pdl,
+    _linear_kernel[(programs,)](
+        x, x_scales, out, tensors, rows, x.stride(0), layout, tiling, activation, pdl,
         num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=pdl,
     )  # fmt: skip
     return out

@@ -40,8 +40,6 @@ class Tiling(NamedTuple):
     stages: int = 1
     prefetch_bytes: int = 0
     """How much of each output's weights is fetched into L2 while the previous kernel still runs."""
-    splits: int = 1
-    """Programs that share the same outputs, each with an equal run of the inputs."""
 
 
 def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:

@@ -128,21 +128,17 @@ def tile_product(
     outputs: tl.tensor,
     LAYOUT: tl.constexpr,
     WORDS: tl.constexpr,
-    split: tl.tensor = 0,
-    SPLITS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """float32 `[outputs, rows]`, over one of SPLITS runs of the inputs. Rows of `x` that are not `live` count as zero.
+    """float32 `[outputs, rows]`. `x` points to each row, of which those that are not `live` count as zero.
 
-    `x` points to each row. `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's
-    left operand, since only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
+    `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's left operand, since
+    only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
     """
     values, scales, extra = _locate(weight, expert, outputs, LAYOUT)
     dtype: tl.constexpr = x.dtype.element_ty
     in_step = tl.arange(0, WORDS)
     total = tl.zeros((outputs.shape[0], x.shape[0]), tl.float32)
-    steps: tl.constexpr = (LAYOUT.words + WORDS - 1) // WORDS // SPLITS
-    for step in range(steps):
-        start = (split * steps + step) * WORDS
+    for start in range(0, LAYOUT.words, WORDS):
         words = _load(values[:, None] + (start + in_step)[None, :], (start + in_step)[None, :], LAYOUT.words, WORDS)
         for quarter in tl.static_range(4 if LAYOUT.span else 1):
             first = 4 * start + quarter * WORDS if LAYOUT.span else start

@@ -10,8 +10,8 @@ from torch import Tensor
 from inferd_kernels.attention.gpu import tiling
 from inferd_kernels.attention.gpu.attend import TritonRun
 from inferd_kernels.attention.gpu.blocks import Span, block_sizes, cut_blocks
+from inferd_kernels.attention.gpu.cudnn import CudnnPrefill
 from inferd_kernels.attention.gpu.flashinfer import FlashInferPrefill, UnavailableError
-from inferd_kernels.attention.gpu.segmented import SegmentedPrefill
 from inferd_kernels.attention.gpu.work import decode_work, prefill_work, upload
 from inferd_kernels.attention.gpu.write import PageWriter
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
@@ -35,7 +35,7 @@ class GpuAttention:
         self._shape, self._limits, self._table, self._dtype, self._card = shape, limits, table, dtype, card
         self._layers = (cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache).unbind()
         self._flashinfer: FlashInferPrefill | None = None
-        self._segmented: SegmentedPrefill | None = None
+        self._cudnn: CudnnPrefill | None = None
         self._refusals: list[str] = []
         variants = card.flashinfer_variants(shape.head_dim, asked_for=backend != "auto")
         if not variants:
@@ -47,11 +47,11 @@ class GpuAttention:
                 self._refusals.append(f"no FlashInfer ({error})")
         sizes = block_sizes(shape, limits, dtype)
         if backend == "auto" and card.has_large_tiles and sizes:
-            self._segmented = SegmentedPrefill(shape, card, table, dtype, sizes)
+            self._cudnn = CudnnPrefill(shape, card, table, dtype, sizes)
 
     @property
     def description(self) -> str:
-        prefill = [self._segmented.library] if self._segmented else []
+        prefill = ["cuDNN"] if self._cudnn else []
         prefill += [f"FlashInfer {self._flashinfer.variant}"] if self._flashinfer else []
         return "; ".join([f"prefill: {', '.join([*prefill, 'Triton'])}", "decode: Triton", *self._refusals])
 
@@ -63,14 +63,14 @@ class GpuAttention:
         for tiles in tiling.prefill_tilings(shape, self._dtype, self._card):
             work = prefill_work(shape, tiles, 2, [span], q.device, eager=True)
             TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
-        if self._segmented:
+        if self._cudnn:
             try:
-                self._segmented.warm_up(pages)
+                self._cudnn.warm_up(pages)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._refusals.append(f"no {self._segmented.library} ({str(error).strip().splitlines()[0][:200]})")
-                self._segmented = None
+                self._cudnn = None
+                self._refusals.append(f"no cuDNN ({str(error).strip().splitlines()[0][:200]})")
 
     def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
         first_tokens = np.cumsum([0, *lengths[:-1]])
@@ -106,10 +106,10 @@ class GpuAttention:
         return _GpuStep(self._layers, PageWriter(shape, table, row, start, tokens), runs)
 
     def _prefill_runs(self, spans: list[Span], tables: list[list[int]]) -> list[_Run]:
-        if self._segmented:
-            blocks, rest = cut_blocks(spans, self._segmented.sizes)
+        if self._cudnn:
+            blocks, rest = cut_blocks(spans, self._cudnn.sizes)
             if blocks:
-                runs: list[_Run] = [functools.partial(self._segmented.attend, block) for block in blocks]
+                runs: list[_Run] = [functools.partial(self._cudnn.attend, block) for block in blocks]
                 return [*runs, self._triton(rest)] if rest else runs
         if self._flashinfer and self._fills_the_gpu(spans):
             return [functools.partial(self._flashinfer.attend, spans, tables)]
