@@ -12,7 +12,7 @@ from inferd.engine.kv_events.wire import Sockets, as_event
 from inferd.engine.lifeline import fail
 from inferd.engine.scheduling.journal import Changed, Journal, Named, Used
 from inferd.engine.scheduling.scheduler import Scheduler
-from kvd.client import KEY_BYTES, Client, Forgetting, tenant_label
+from kvd.client import KEY_BYTES, Client, Feed, Forgetting, tenant_label
 
 PERIOD_S = 0.05
 _MEDIUM_OF_TIER = {"ram": CPU, "disk": STORAGE}
@@ -37,7 +37,8 @@ class Announcer:
         self._lead = next((index for index, group in enumerate(groups) if group.kind == "paged"), 0)
         self._ledger = Ledger(self._lead)
         self._forgettings: deque[Forgetting] = deque()
-        self._feed, self._tokens = (kvd.watch(), TokenStore(kvd, self._forgettings.append)) if kvd else (None, None)
+        self._feed: Feed | None = kvd.watch() if kvd else None
+        self._tokens: TokenStore | None = TokenStore(kvd, self._forgettings.append) if kvd else None
         self._unnamed: deque[bytes] = deque()
         self._second_looks: deque[tuple[float, list[bytes]]] = deque()
         self._must_start_over, self._must_count_anew, self._rested_s = True, False, 0.0
@@ -119,7 +120,8 @@ class Announcer:
             if update.is_current:
                 ledger.end_doubt()
             if update.is_current or not update.has_daemon:
-                return self._tokens.store(arrived)
+                self._tokens.store(arrived)
+                return
 
     def _forget(self, forgettings: list[Forgetting]) -> None:
         for forgetting in forgettings:
