@@ -19,6 +19,8 @@ from inferd.errors import StartupError
 log = logging.getLogger("inferd")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _PROBE = "config.json"
+# Otherwise the client asks the hub for a list of programs, and reports which of them it finds in the environment.
+constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 class Snapshot:

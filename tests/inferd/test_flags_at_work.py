@@ -61,6 +61,7 @@ def test_a_server_follows_its_config_file_and_its_flags(tmp_path):
         hub.vanish()
     assert len(first.tokens) == 6 and first.tokens != second.tokens and second.cached_tokens == 0
     assert list(tmp_path.glob("downloads/**/tokenizer.json")) and not list(tmp_path.glob("home/**/config.json"))
+    assert "agent-harnesses" not in hub.fetched  # The hub client's telemetry.
     assert hub.authorizations == {"Bearer hf_test"}
 
 
