@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 import json
 import os
 import random
@@ -25,10 +27,19 @@ ASK = {"model": "tiny", "messages": [{"role": "user", "content": "the weather"}]
 PROPERTIES = {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "minimum": 1, "maximum": 9}}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city", "days"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("weather", "tides")]
+# A reply may only mention `<tool_call>`. This text makes a call of it, and a random model would never spell it out.
+CALL_START = "\n<function"
+
+
+@functools.cache
+def tokenizer():
+    extended = copy.deepcopy(pretrained("qwen"))
+    extended.add_tokens([CALL_START])
+    return extended
 
 
 def token(text):
-    return str(pretrained("qwen").convert_tokens_to_ids(text))
+    return str(tokenizer().convert_tokens_to_ids(text))
 
 
 def valid(text):
@@ -36,9 +47,20 @@ def valid(text):
     return value.keys() == {"city", "days"} and len(value["city"]) <= 6 and 1 <= value["days"] <= 9
 
 
+def begins_validly(text):
+    for whole in ('{"city": "", "days": 1}', '{"days": 1, "city": ""}'):
+        for start in range(len(whole) + 1):
+            with contextlib.suppress(json.JSONDecodeError):
+                if valid(text + whole[start:]):
+                    return True
+    return False
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_hybrid_model(tmp_path_factory.mktemp("model"), "qwen", TOOL_TEMPLATE)
+    folder = write_hybrid_model(tmp_path_factory.mktemp("model"), "qwen", TOOL_TEMPLATE)
+    tokenizer().backend_tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +132,12 @@ def choices(server, **fields):
 def test_tool_choice_is_enforced_under_mtp(server):
     drafted = server.metric("inferd_draft_tokens_total")
     eager = {"tools": TOOLS, "parallel_tool_calls": False, "logit_bias": {token("<tool_call>"): 100}}
+    calling = eager | {"logit_bias": eager["logit_bias"] | {token(CALL_START): 100}}
     hasty = eager | {"logit_bias": {token("</think>"): 100}}
     cases = [
         (hasty, "required", {"weather", "tides"}),
         (hasty, {"type": "function", "function": {"name": "tides"}}, {"tides"}),
-        (eager, "auto", {"weather", "tides"}),
+        (calling, "auto", {"weather", "tides"}),
     ]
     for fields, tool_choice, names in cases:
         for choice in choices(server, **fields, tool_choice=tool_choice):
@@ -128,13 +151,15 @@ def test_tool_choice_is_enforced_under_mtp(server):
 
 def test_parallel_calls_reach_the_official_clients_stream(client):
     bias = {token("<think>"): -100, token("<|im_end|>"): -100, token("<|endoftext|>"): -100}
-    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "seed": 0, "max_tokens": 230, "logit_bias": bias}
+    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "seed": 0, "max_tokens": 260, "logit_bias": bias}
     with client.chat.completions.stream(**ask) as stream:
         list(stream)
         choice = stream.current_completion_snapshot.choices[0]
     calls = choice.message.tool_calls
     assert choice.finish_reason == "length" and len({call.id for call in calls}) == len(calls) >= 2
-    assert all(valid(call.function.arguments) for call in calls)
+    *finished, last = (call.function.arguments for call in calls)
+    assert all(map(valid, finished)) and begins_validly(last)  # The limit may fall inside the last call.
+    assert valid(calls[1].function.arguments)
 
 
 def test_all_dialects_agree_on_replies_and_hits_and_share_one_cache(server):
