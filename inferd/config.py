@@ -41,6 +41,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy"] = "auto"
     attention_backend: Literal["auto", "flashinfer", "triton"] = "auto"
     enforce_eager: bool = False
+    language_model_only: bool = False
+    """Leaves the vision tower out."""
+    max_image_tokens: int | None = None
+    """The most in one image, which sizes the tower's scratch memory. None takes the family's default."""
 
     max_model_len: int | None = None
     """None takes the model's own limit, or what fits beside a full batch."""

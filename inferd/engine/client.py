@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Self
 
 import msgspec
@@ -23,14 +23,17 @@ from inferd.engine.messages import (
     EngineInfo,
     Forgot,
     FromEngine,
+    GivePixels,
     Output,
     Outputs,
+    Pixels,
     Request,
     ResetPrefixCache,
     Shutdown,
     Stats,
     Stop,
     ToEngine,
+    WantPixels,
     encode_to_engine,
 )
 from inferd.errors import StartupError
@@ -41,6 +44,9 @@ SHUTDOWN_TIMEOUT_S = 20.0
 STALL_S = 25.0
 """An engine that has made no progress for so long is taken to hang."""
 
+PixelSource = Callable[[int], Awaitable[Pixels]]
+"""Makes the pixels of one of a request's images, by its index."""
+
 
 class EngineDeadError(Exception):
     """The engine's process has ended."""
@@ -49,8 +55,9 @@ class EngineDeadError(Exception):
 class _Unread:
     """One request's outputs. Those that pile up are joined, so that a loop that has fallen behind can catch up."""
 
-    def __init__(self) -> None:
-        self._queue: asyncio.Queue[Output] = asyncio.Queue()
+    def __init__(self, pixels: PixelSource | None = None) -> None:
+        self.pixels = pixels
+        self._queue: asyncio.Queue[Output | Exception] = asyncio.Queue()
         self._last: Output | None = None
 
     def add(self, output: Output) -> None:
@@ -63,8 +70,13 @@ class _Unread:
         if self._last.logprobs is not None:
             self._last.logprobs += output.logprobs or ()
 
+    def fail(self, error: Exception) -> None:
+        self._queue.put_nowait(error)
+
     async def take(self) -> Output:
-        return await self._queue.get()
+        if isinstance(taken := await self._queue.get(), Exception):
+            raise taken
+        return taken
 
 
 class EngineClient:
@@ -87,7 +99,7 @@ class EngineClient:
         self._progress_s = time.monotonic()
         self._last_words = b""
         self._call_ids = itertools.count()
-        self._tasks = [loop.create_task(self._receive()), loop.create_task(self._watch())]
+        self._tasks = {loop.create_task(self._receive()), loop.create_task(self._watch())}
         loop.add_reader(lifeline.fileno(), self._read_lifeline)
 
     @classmethod
@@ -122,12 +134,15 @@ class EngineClient:
         self.info = self._ready.result()
         return self
 
-    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """Yields outputs up to the one with `finish`. Closing it earlier cancels the request."""
+    async def generate(self, request: Request, pixels: PixelSource | None = None) -> AsyncGenerator[Output, None]:
+        """Yields outputs up to the one with `finish`. Closing it earlier cancels the request.
+
+        A request with images needs `pixels`. Whatever that raises cancels the request, and is raised here.
+        """
         if self.failure.done():
             yield Output(request.id, [], "error", self.failure.result())
             return
-        unread = self._streams[request.id] = _Unread()
+        unread = self._streams[request.id] = _Unread(pixels)
         self._send(request)
         given = 0
         try:
@@ -203,6 +218,9 @@ class EngineClient:
                     for output in outputs:
                         if (unread := self._streams.get(output.id)) is not None:
                             unread.add(output)
+                case WantPixels() as wanted:
+                    self._tasks.add(task := asyncio.create_task(self._give_pixels(wanted)))
+                    task.add_done_callback(self._tasks.discard)
                 case Stats() as stats:
                     self._stats = stats
                 case Forgot(scope):
@@ -214,6 +232,15 @@ class EngineClient:
                 case EngineInfo() as info:
                     self._progress_s = time.monotonic()
                     self._ready.set_result(info)
+
+    async def _give_pixels(self, wanted: WantPixels) -> None:
+        if (unread := self._streams.get(wanted.id)) is None:
+            return
+        try:
+            assert unread.pixels is not None
+            self._send(GivePixels(wanted.id, wanted.image, await unread.pixels(wanted.image)))
+        except Exception as error:
+            unread.fail(error)
 
     def _read_lifeline(self) -> None:
         with contextlib.suppress(OSError):

@@ -32,12 +32,41 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
 
 
+class ImageSpan(msgspec.Struct, frozen=True):
+    """An image's place in a prompt: a token for each square of a grid, row by row. It has no pixels."""
+
+    start: int
+    rows: int
+    columns: int
+    digest: bytes
+    """A cryptographic hash of all that decides its `Pixels`: the file's bytes and how they are processed."""
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+class Pixels(msgspec.Struct, frozen=True):
+    """A resized image. The tower is given `byte * scale + shift`, with a pair for each colour."""
+
+    rgb: bytes
+    """uint8 [rows * token_side_pixels, columns * token_side_pixels, 3]."""
+    scale: tuple[float, float, float]
+    shift: tuple[float, float, float]
+
+
 class Request(msgspec.Struct, tag=True, kw_only=True):
     """One sequence to generate. The sender has checked it against `EngineInfo` and the limits above."""
 
     id: int
     prompt: array
     """From `packed`."""
+    images: list[ImageSpan] = []
+    """In the prompt's order, with a token between any two. The prompt has `ImageSupport.token_id` all over each."""
     max_tokens: int
     """At least 1, and prompt plus reply fit `max_model_len`."""
     min_tokens: int = 0
@@ -61,6 +90,20 @@ class Request(msgspec.Struct, tag=True, kw_only=True):
     prompt_logprobs: int | None = None
     """The same for the prompt, which is then computed whole."""
     grammar: Grammar | None = None
+
+
+class WantPixels(msgspec.Struct, tag=True):
+    """The engine asks only for images that no cache covers, and only for the next few of a prompt."""
+
+    id: int
+    image: int
+    """Its index in `Request.images`."""
+
+
+class GivePixels(msgspec.Struct, tag=True):
+    id: int
+    image: int
+    pixels: Pixels
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -142,6 +185,8 @@ class Stats(msgspec.Struct, tag=True, kw_only=True):
     accepted_tokens: int
     steps: int
     step_tokens: int
+    encoded_images: int = 0
+    """Runs of the vision tower."""
 
 
 class Answer(msgspec.Struct, tag=True):
@@ -154,6 +199,14 @@ class Forgot(msgspec.Struct, tag=True):
     scope: Scope
 
 
+class ImageSupport(msgspec.Struct, frozen=True, kw_only=True):
+    token_id: int
+    token_side_pixels: int
+    """The side of the square that one token stands for."""
+    max_tokens: int
+    """Of one image."""
+
+
 class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
     """The engine's first message: it is ready."""
 
@@ -161,10 +214,13 @@ class EngineInfo(msgspec.Struct, tag=True, kw_only=True):
     max_num_seqs: int
     vocab_size: int
     device: str
+    images: ImageSupport | None = None
+    why_no_images: str = "this model takes only text"
+    """Without `images`: a clause for the log and for the client that sends one."""
 
 
-ToEngine = Request | Stop | ResetPrefixCache | Shutdown
-FromEngine = Forgot | Outputs | Stats | Answer | EngineInfo
+ToEngine = Request | GivePixels | Stop | ResetPrefixCache | Shutdown
+FromEngine = Forgot | Outputs | WantPixels | Stats | Answer | EngineInfo
 
 encode_to_engine = msgspec.msgpack.Encoder(enc_hook=array.tobytes).encode
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine, dec_hook=lambda _, data: packed(data)).decode
