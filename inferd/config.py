@@ -44,7 +44,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     language_model_only: bool = False
     """Leaves the vision tower out."""
     max_image_tokens: int | None = None
-    """The most in one image, which sizes the tower's scratch memory. None takes the family's default."""
+    """The most in one image, which sizes the tower's scratch memory. None follows from the next two."""
+    mm_processor_kwargs: dict[str, Any] = {}
+    """Settings that replace those of the model's image processor."""
+    trust_request_mm_kwargs: bool = False
+    """A request may replace them too."""
 
     max_model_len: int | None = None
     """None takes the model's own limit, or what fits beside a full batch."""

@@ -17,7 +17,10 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_JSON_BYTES = 100 << 20
 DOWNLOAD_THREADS = 8
-_SETTINGS_FILES = ("config.json", "hf_quant_config.json", "generation_config.json")
+_SETTINGS_FILES = (
+    *("config.json", "hf_quant_config.json", "generation_config.json"),
+    *("processor_config.json", "preprocessor_config.json"),
+)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "config.json")
 
@@ -85,7 +88,7 @@ class ModelFiles:
         )
 
     def with_settings(self) -> Path:
-        """The folder, with the config and the sampling defaults in it."""
+        """The folder, with the config, the sampling defaults and the settings for images in it."""
         self._fetch(_SETTINGS_FILES)
         return self.folder
 
