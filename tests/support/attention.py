@@ -70,15 +70,19 @@ class Sequences:
     def integers(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
-    def expected(self, sequence, positions, q):
+    def expected(self, sequence, positions, q, mutual=()):
         keys, values = self.tokens[sequence].double().unbind(1)
-        distance = positions[:, None] - torch.arange(len(keys), device=self.device)
-        seen = (distance >= 0) & (distance < (self.shape.window or len(keys))) & self.present[sequence]
+        places = torch.arange(len(keys), device=self.device)
+        distance = positions[:, None] - places
+        seen = distance >= 0
+        for run in mutual:
+            seen |= ((positions >= run.start) & (positions < run.stop))[:, None] & (places < run.stop)
+        seen &= (distance < (self.shape.window or len(keys))) & self.present[sequence]
         q = q.double().unflatten(1, (self.shape.kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", q, keys).mul_(self.shape.scale).masked_fill_(~seen, -torch.inf)
         return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1).nan_to_num_(0.0), values).flatten(1, 2)
 
-    def check(self, out, starts, lengths, q, gate):
+    def check(self, out, starts, lengths, q, gate, mutual=()):
         """Compares every token of a short sequence, and a sample with both ends of a long one."""
         assert out.dtype == self.dtype
         assert out.shape == (len(q), q[0].numel())
@@ -86,7 +90,7 @@ class Sequences:
         first, excess = 0, []
         for sequence, (start, length) in enumerate(zip(starts, lengths, strict=True)):
             chosen = torch.linspace(0, length - 1, min(length, 200), device=self.device).round().long()
-            expected = self.expected(sequence, start + chosen, q[first + chosen])
+            expected = self.expected(sequence, start + chosen, q[first + chosen], mutual and mutual[sequence])
             if gate is not None:
                 expected *= gate[first + chosen].double().sigmoid()
             error = (out[first + chosen] - expected.flatten(1)).norm(dim=1)
@@ -95,14 +99,15 @@ class Sequences:
             first += length
         assert (~(torch.stack(excess) <= 0)).nonzero().tolist() == [], "these sequences are beyond the tolerance"
 
-    def prefill(self, attention, starts, lengths):
-        return attention.prefill(list(range(1, len(starts) + 1)), starts, lengths, self.table[1:].tolist())
+    def prefill(self, attention, starts, lengths, mutual=()):
+        return attention.prefill(list(range(1, len(starts) + 1)), starts, lengths, self.table[1:].tolist(), mutual)
 
-    def check_prefill(self, attention, starts, lengths, gated=True):
+    def check_prefill(self, attention, starts, lengths, gated=True, mutual=()):
         self.free_behind_windows(starts)
         q, gate = self.queries(sum(lengths))
         gate = gate if gated else None
-        self.check(self.prefill(attention, starts, lengths).attend(1, q, gate), starts, lengths, q, gate)
+        out = self.prefill(attention, starts, lengths, mutual).attend(1, q, gate)
+        self.check(out, starts, lengths, q, gate, mutual)
 
     def check_decode(self, attention, starts, query_len, first_key=0, gated=True):
         """Adds two padding rows, which must give zeros."""

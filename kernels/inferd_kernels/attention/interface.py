@@ -39,6 +39,8 @@ class AttentionLimits:
     max_len: int
     max_query: int
     """Tokens of one sequence in a decode step."""
+    has_mutual: bool = False
+    """Whether a prefill may have runs of tokens that see each other."""
 
 
 class AttentionStep(ABC):

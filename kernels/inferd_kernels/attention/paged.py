@@ -1,5 +1,6 @@
 """The engine's handle on one cache group's attention."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -62,9 +63,20 @@ class PagedAttention:
         """Compiles and plans every prefill path that a request could meet. Call it on the thread that runs steps."""
         self._backend.warm_up()
 
-    def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
-        """A step of `lengths[i]` tokens from position `starts[i]`. `pages` is the host's copy of each row's table."""
-        return self._backend.prefill(rows, starts, lengths, pages)
+    def prefill(
+        self,
+        rows: list[int],
+        starts: list[int],
+        lengths: list[int],
+        pages: list[list[int]],
+        mutual: Sequence[Sequence[range]] = (),
+    ) -> AttentionStep:
+        """A step of `lengths[i]` tokens from position `starts[i]`. `pages` is the host's copy of each row's table.
+
+        `mutual[i]` has ascending runs of that sequence's positions in this step. A token of a run also sees the later
+        ones of that run, however far ahead.
+        """
+        return self._backend.prefill(rows, starts, lengths, pages, mutual)
 
     def padded_prefill(self, row: Tensor, start: Tensor, last: Tensor, tokens: int) -> AttentionStep:
         """A step of one sequence in `tokens` rows, for a CUDA graph. The three tensors have one int32 each.

@@ -1,5 +1,6 @@
 """Paged attention in plain PyTorch: gather a sequence's pages, then call SDPA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +20,7 @@ class _Sequence:
     start: int
     length: int
     pages: list[int]
+    mutual: Sequence[range] = ()
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,16 @@ class PlainAttention:
     def warm_up(self) -> None:
         """Nothing here is compiled or planned."""
 
-    def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
-        sequences = [_Sequence(start, length, list(p)) for start, length, p in zip(starts, lengths, pages, strict=True)]
+    def prefill(
+        self,
+        rows: list[int],
+        starts: list[int],
+        lengths: list[int],
+        pages: list[list[int]],
+        mutual: Sequence[Sequence[range]] = (),
+    ) -> AttentionStep:
+        fields = zip(starts, lengths, map(list, pages), mutual or [()] * len(rows), strict=True)
+        sequences = [_Sequence(*one) for one in fields]
         return _PlainStep(self._shape, self._cache, sequences, first_key=0)
 
     def decode(self, rows: Tensor, starts: Tensor, query_len: int, first_key: int) -> AttentionStep:
@@ -130,18 +140,21 @@ class _PlainStep(AttentionStep):
     def _pieces(self, sequence: _Sequence, first_token: int, key_positions: Tensor) -> list[_Piece]:
         """Keys that no query sees are cut off and not only masked, since they may hold NaN."""
         pieces = []
+        last_seen = torch.arange(sequence.start, sequence.start + sequence.length)
+        for run in sequence.mutual:
+            last_seen[run.start - sequence.start : run.stop - sequence.start] = run[-1]
         for done in range(0, sequence.length, _PIECE_TOKENS):
             start, count = sequence.start + done, min(_PIECE_TOKENS, sequence.length - done)
-            bounds = torch.tensor([max(self._first_key, self._shape.first_visible(start)), start + count])
+            first_key = max(self._first_key, self._shape.first_visible(start))
+            bounds = torch.tensor([first_key, int(last_seen[done + count - 1]) + 1])
             keys = slice(*torch.searchsorted(key_positions, bounds).tolist())
             if keys.start >= keys.stop:
                 continue
             mask = None
             if count > 1:
-                distance = torch.arange(start, start + count)[:, None] - key_positions[keys]
-                hidden = distance < 0
+                hidden = key_positions[keys] > last_seen[done : done + count, None]
                 if self._shape.window:
-                    hidden |= distance >= self._shape.window
+                    hidden |= torch.arange(start, start + count)[:, None] - key_positions[keys] >= self._shape.window
                 mask = torch.zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
             pieces.append(_Piece(slice(first_token + done, first_token + done + count), keys, mask))
         return pieces

@@ -28,6 +28,16 @@ def test_prefill_of_new_and_continued_sequences(backend, shape, dtype, page_dtyp
     sequences.check_prefill(sequences.attention(backend), [0, 200, 64], [70, 30, 1], gated=not shape.window)
 
 
+@both
+@pytest.mark.parametrize(("window", "start"), [(100, 70), (0, 900)])
+def test_runs_of_tokens_see_each_other(backend, window, start):
+    """One run is longer than the window and than a piece, one ends its chunk, and without a window keys are split."""
+    length = 290 if window else 12
+    sequences = Sequences(AttentionShape(2, 1, 16, 0.25, window), [start + length, 9, 20], torch.float16)
+    mutual = [[range(start, start + length - 4), range(start + length - 3, start + length - 2)], [], [range(5, 20)]]
+    sequences.check_prefill(sequences.attention(backend), [start, 0, 0], [length, 9, 20], mutual=mutual)
+
+
 def test_plain_prefill_of_a_chunk_longer_than_a_piece():
     sequences = Sequences(AttentionShape(4, 2, 16, 0.25, window=300), [900])
     sequences.check_prefill(sequences.attention("plain"), [130], [770])

@@ -48,6 +48,14 @@ def test_prefill_on_the_back_ends_chosen_for_this_card(shape):
     check_prefill(shape, "auto", [0, 8192], [130, 512], max_tokens=642)
 
 
+@pytest.mark.parametrize("page_dtype", [None, FP8])
+@pytest.mark.parametrize(("start", "length"), [(1500, 2300), (3008, 50)])
+def test_the_tokens_of_gemmas_images_see_each_other(start, length, page_dtype):
+    sequences = Sequences(SHAPES["gemma_sliding"], [start + length], BF16, "cuda", page_dtype)
+    runs = [range(start, start + length // 2 - 9), range(start + length // 2, start + length - 3)]
+    sequences.check_prefill(sequences.attention("auto"), [start], [length], gated=False, mutual=[runs])
+
+
 @every_model
 def test_prefill_of_a_few_tokens_after_a_long_hit(shape):
     check_prefill(shape, "triton", [16320], [64])

@@ -41,6 +41,7 @@ def _scan(
     KEYS: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     GAPS: tl.constexpr,
+    MUTUAL: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds blocks of KEYS keys to the running softmax, leaving out `skipped` blocks from `skip_from` on."""
@@ -62,7 +63,10 @@ def _scan(
         scores = tl.dot(q, from_page(k, q.dtype, NATIVE_FP8).T, input_precision="ieee")
         if MASKED:
             age = position[:, None] - key[None, :]
-            seen = age.to(tl.uint32) < WINDOW if WINDOW > 0 else age >= 0
+            if MUTUAL:
+                seen = (age < WINDOW) & there[None, :] if WINDOW > 0 else there[None, :]
+            else:
+                seen = age.to(tl.uint32) < WINDOW if WINDOW > 0 else age >= 0
             # Without gaps, only rows of padding can see a key that is not there.
             if GAPS:
                 seen &= there[None, :]
@@ -102,6 +106,7 @@ def _attend_kernel(
     VALUES: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     GAPS: tl.constexpr,
+    MUTUAL: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     follow_previous_kernel(PDL)
@@ -134,15 +139,16 @@ def _attend_kernel(
         if WINDOW > 0:
             seen_by_all = tl.maximum(first_key, (first_row + rows - 1) // GROUP + shift - WINDOW + 1)
         clear_from = tl.cdiv(seen_by_all, KEYS)
-        clear_end = tl.maximum(clear_from, tl.minimum(end_key, first_row // GROUP + shift + 1) // KEYS)
+        end_for_all = end_key if MUTUAL else tl.minimum(end_key, first_row // GROUP + shift + 1)
+        clear_end = tl.maximum(clear_from, end_for_all // KEYS)
         state = _scan(
             state, q, position, head_ptr, table_ptr, value_column, first_key, end_key, clear_from, clear_end, 0, 0,
-            SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, False,
+            SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, MUTUAL, False,
         )  # fmt: skip
     total, top, weight = _scan(
         state, q, position, head_ptr, table_ptr, value_column, first_key, end_key,
         first_block, end_block, clear_from, clear_end - clear_from,
-        SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, True,
+        SCALE, KV_HEADS, DIM, WINDOW, KEYS, NATIVE_FP8, GAPS, MUTUAL, True,
     )  # fmt: skip
 
     weight = tl.where(weight == 0, 1.0, weight)
@@ -222,7 +228,8 @@ class TritonRun:
         self._attend = _attend_kernel[(work.pieces.shape[0] * tiling.lanes(shape),)]
         self._attend_arguments = (
             table, table.shape[1], work.pieces, partials, log_weights, shape.scale * math.log2(math.e), *heads,
-            shape.window, tiling.rows, tiling.keys, columns, tiling.values, card.native_fp8, work.gaps, pdl,
+            shape.window, tiling.rows, tiling.keys, columns, tiling.values, card.native_fp8, work.gaps, work.mutual,
+            pdl,
         )  # fmt: skip
         merges = work.merges.shape[0]
         self._merge = _merge_kernel[(work.tile_rows, shape.kv_heads, merges)] if merges else None

@@ -1,7 +1,8 @@
 """Gives each part of a step to the GPU back end that is fastest on it."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -60,8 +61,9 @@ class GpuAttention:
         q = pages.new_zeros((1, shape.query_heads, shape.head_dim), dtype=self._dtype)
         # Two pages of the null row, split so that the merge compiles too.
         span = Span(0, 0, min(PAGE_TOKENS, self._limits.max_len - 1), 1)
-        for tiles in tiling.prefill_tilings(shape, self._dtype, self._card):
-            work = prefill_work(shape, tiles, 2, [span], q.device, eager=True)
+        tilings = tiling.prefill_tilings(shape, self._dtype, self._card)
+        for tiles, mutual in itertools.product(tilings, {False, self._limits.has_mutual}):
+            work = prefill_work(shape, tiles, 2, [span], q.device, eager=True, mutual=mutual)
             TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
         if self._cudnn:
             try:
@@ -72,13 +74,22 @@ class GpuAttention:
                 self._cudnn = None
                 self._refusals.append(f"no cuDNN ({str(error).strip().splitlines()[0][:200]})")
 
-    def prefill(self, rows: list[int], starts: list[int], lengths: list[int], pages: list[list[int]]) -> AttentionStep:
+    def prefill(
+        self,
+        rows: list[int],
+        starts: list[int],
+        lengths: list[int],
+        pages: list[list[int]],
+        mutual: Sequence[Sequence[range]] = (),
+    ) -> AttentionStep:
         first_tokens = np.cumsum([0, *lengths[:-1]])
         spans = [Span(*fields) for fields in zip(first_tokens.tolist(), rows, starts, lengths, strict=True)]
         places = np.repeat([rows, starts - first_tokens], lengths, axis=1)
         places[1] += np.arange(places.shape[1])
         token_rows, positions = upload(places, self._table.device)
         writer = PageWriter(self._shape, self._table, token_rows, positions, 1)
+        if any(mutual):
+            return _GpuStep(self._layers, writer, lambda: self._runs_around(spans, mutual))
         return _GpuStep(self._layers, writer, lambda: self._prefill_runs(spans, pages))
 
     def decode(self, rows: Tensor, starts: Tensor, query_len: int, first_key: int) -> AttentionStep:
@@ -115,15 +126,26 @@ class GpuAttention:
             return [functools.partial(self._flashinfer.attend, spans, tables)]
         return [self._triton(spans)]
 
+    def _runs_around(self, spans: list[Span], mutual: Sequence[Sequence[range]]) -> list[_Run]:
+        """One launch for the tokens that see each other, and one for those between them."""
+        within, between = [], []
+        for span, runs in zip(spans, mutual, strict=True):
+            edges = [span.start, *(edge for run in runs for edge in (run.start, run.stop)), span.start + span.length]
+            parts = [span.part(*pair) for pair in itertools.pairwise(edges)]
+            within += parts[1::2]
+            between += [part for part in parts[::2] if part.length]
+        return [self._triton(within, mutual=True), *([self._triton(between)] if between else [])]
+
     def _fills_the_gpu(self, spans: list[Span]) -> bool:
         """Whether the queries alone keep every multiprocessor busy for as long as the longest sequence takes."""
         keys = [span.start + span.length - self._shape.first_visible(span.start) for span in spans]
         pairs = sum(span.length * count for span, count in zip(spans, keys, strict=True))
         return pairs * self._shape.query_heads >= 128 * self._card.multiprocessors * max(keys)
 
-    def _triton(self, spans: list[Span]) -> _Run:
+    def _triton(self, spans: list[Span], mutual: bool = False) -> _Run:
         tiles = tiling.prefill_tiling(self._shape, self._dtype, self._card, sum(span.length for span in spans))
-        work = prefill_work(self._shape, tiles, tiles.wave(self._shape, self._card), spans, self._table.device)
+        wave = tiles.wave(self._shape, self._card)
+        work = prefill_work(self._shape, tiles, wave, spans, self._table.device, mutual=mutual)
         return TritonRun(self._shape, self._card, self._table, work).attend
 
 

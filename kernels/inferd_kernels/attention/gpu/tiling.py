@@ -88,4 +88,4 @@ def triton_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: 
             partials = max(partials, slots * shape.kv_heads * tiling.rows * (shape.head_dim + 1) * 4)
     tokens = max(limits.max_tokens, limits.max_seqs * limits.max_query)
     tiles = tokens * shape.group // 16 + limits.max_seqs + 4 * MAX_WAVES * MAX_MULTIPROCESSORS
-    return partials + tiles * 48 + tokens * 8
+    return (1 + limits.has_mutual) * (partials + tiles * 48) + tokens * 8

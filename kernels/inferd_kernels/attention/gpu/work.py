@@ -38,6 +38,8 @@ class Work:
     """The most rows in any tile."""
     gaps: bool
     """Whether any page may be missing."""
+    mutual: bool = False
+    """Whether each row sees the keys ahead of it, up to its piece's end."""
 
 
 def upload(numbers: np.ndarray, device: torch.device) -> Tensor:
@@ -47,16 +49,25 @@ def upload(numbers: np.ndarray, device: torch.device) -> Tensor:
 
 
 def prefill_work(
-    shape: AttentionShape, tiling: Tiling, wave: int, spans: list[Span], device: torch.device, eager: bool = False
+    shape: AttentionShape,
+    tiling: Tiling,
+    wave: int,
+    spans: list[Span],
+    device: torch.device,
+    eager: bool = False,
+    mutual: bool = False,
 ) -> Work:
-    """Unless `eager`, a tile is split only where that gains more than writing and merging the results costs."""
+    """Unless `eager`, a tile is split only where that gains more than writing and merging the results costs.
+
+    With `mutual`, the tokens of each span see one another.
+    """
     tiles = []
     for span in spans:
         shift, end_row = span.start - span.first_token, (span.first_token + span.length) * shape.group
         for first_row in range(span.first_token * shape.group, end_row, tiling.rows):
             rows = min(tiling.rows, end_row - first_row)
             first_key = shape.first_visible(first_row // shape.group + shift)
-            end_key = (first_row + rows - 1) // shape.group + shift + 1
+            end_key = ((end_row if mutual else first_row + rows) - 1) // shape.group + shift + 1
             pages = (end_key - 1) // PAGE_TOKENS - first_key // PAGE_TOKENS + 1
             tiles.append((pages, first_row, rows, span.row, shift, first_key, end_key))
     total = sum(tile[0] for tile in tiles)
@@ -79,7 +90,7 @@ def prefill_work(
     on_device = upload(np.concatenate((np.ravel(pieces), np.ravel(merges))), device)
     size = len(pieces) * PIECE_FIELDS.value
     lists = on_device[:size].view(-1, PIECE_FIELDS.value), on_device[size:].view(len(merges), MERGE_FIELDS.value)
-    return Work(tiling, *lists, slots, tiling.rows, gaps=False)
+    return Work(tiling, *lists, slots, tiling.rows, gaps=False, mutual=mutual)
 
 
 @triton.jit
