@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from inferd.engine.messages import Logprobs, Sampling
+from inferd.engine.messages import ImageSpan, Logprobs, Sampling
 
 
 class Join(msgspec.Struct, kw_only=True):
@@ -19,6 +19,18 @@ class Join(msgspec.Struct, kw_only=True):
     banned_before: int
     draft_page: int
     """The MTP page with the hidden state that precedes the first computed token, or 0."""
+    lag: int = 0
+    """`Chunk.lag` after the prompt's last image."""
+
+
+class ChunkImage(msgspec.Struct):
+    """An image of which a chunk has some tokens. Its pixels and embeddings stay on rank 0."""
+
+    index: int
+    """Among the prompt's images."""
+    span: ImageSpan
+    lag: int
+    """`Chunk.lag` just before it."""
 
 
 class Chunk(msgspec.Struct, kw_only=True):
@@ -32,6 +44,9 @@ class Chunk(msgspec.Struct, kw_only=True):
     samples: bool = False
     scored: list[int] = []
     """The tokens that follow the first of `tokens`, when prompt logprobs are wanted."""
+    images: list[ChunkImage] = []
+    lag: int = 0
+    """How far the images that end before `start` have put a rope on a grid behind the token's place in the cache."""
 
 
 class Masks(msgspec.Struct, tag=True):

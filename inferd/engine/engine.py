@@ -12,8 +12,9 @@ from inferd.engine.execution.place import choose_device
 from inferd.engine.execution.results import Pending
 from inferd.engine.execution.worker import Worker
 from inferd.engine.lifeline import fail
-from inferd.engine.messages import EngineInfo, Forgot, Output, Request, Stats
+from inferd.engine.messages import EngineInfo, Forgot, GivePixels, ImageSupport, Output, Request, Stats, WantPixels
 from inferd.engine.ranks import Followers, leader_place
+from inferd.engine.scheduling.batching import Batch
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.forgetting import Forgetter
 from inferd.engine.scheduling.origins import Origin
@@ -55,7 +56,15 @@ class Engine:
             max_num_seqs=plan.limits.max_seqs,
             vocab_size=plan.spec.vocab_size,
             device=device.type,
+            why_no_images=plan.why_no_images,
         )
+        if plan.tower:
+            self.info.images = ImageSupport(
+                token_id=plan.tower.image_token_id,
+                token_side_pixels=plan.tower.token_side_pixels,
+                max_tokens=plan.limits.max_image_tokens,
+            )
+        self._gallery = self.worker.gallery
         self._pending: deque[Pending[StepResult]] = deque()
         self._drafts: Pending[list[list[int]]] | None = None
         """Of a step that awaits its masks."""
@@ -63,10 +72,12 @@ class Engine:
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
         self.on_forgot: Callable[[Forgot], object] = lambda forgot: None
+        self.on_want_pixels: Callable[[WantPixels], object] = lambda wanted: None
 
     @property
     def is_idle(self) -> bool:
-        return self.scheduler.is_idle and self._forgetter.is_idle and not self._endings and not self._compiling
+        is_pending = self._endings or self._compiling or (self._gallery and self._gallery.is_busy)
+        return self.scheduler.is_idle and self._forgetter.is_idle and not is_pending
 
     def add(self, request: Request) -> None:
         tenant = tenant_label(request.cache_salt) if request.tenant is None else request.tenant
@@ -80,6 +91,11 @@ class Engine:
                 self._compiler.submit(self._matcher, request.grammar, request.stop_token_ids),
             )
 
+    def give_pixels(self, given: GivePixels) -> None:
+        assert self._gallery is not None
+        self._gallery.give(given)
+        self._changed = True
+
     def stop(self, request_id: int, kept_tokens: int) -> None:
         if compiling := self._compiling.pop(request_id, None):
             compiling[-1].cancel()
@@ -89,6 +105,7 @@ class Engine:
     def collect(self) -> list[Output]:
         """Commits the transfers and steps that have finished."""
         self._collect_transfers()
+        self._collect_images()
         self._forget()
         outputs = self._collect_grammars()
         now = time.monotonic()
@@ -111,19 +128,15 @@ class Engine:
         """Starts or completes a step, if it can."""
         if self._drafts is not None:
             return self._launch_masks(self._drafts)
-        batch = self.scheduler.schedule() if self._changed else None
-        self._changed = batch is not None
-        if batch is None:
+        if not self._changed:
             return False
-        step = batch.step
-        if isinstance(step, Prefill):
-            step.masks = batch.masks([[] for _ in step.chunks])
-        self._followers.send(step)
-        if isinstance(step, Decode) and step.awaits_masks:
-            self._drafts = self.worker.launch_without_masks(step)
-        else:
-            self._pending.append(self.worker.launch(step))
-        return True
+        if batch := self.scheduler.schedule():
+            self._launch_step(batch)
+        self._changed = batch is not None
+        if self._gallery:
+            self._gallery.prepare(self.scheduler.admission.running)
+            self._collect_images()
+        return batch is not None
 
     def reset_prefix_cache(self) -> None:
         self._finish_stores()
@@ -131,7 +144,9 @@ class Engine:
             pool.forget()
 
     def stats(self) -> Stats:
-        return self.scheduler.stats(kvd_attached=bool(self.worker.offload and self.worker.offload.client.attached))
+        stats = self.scheduler.stats(kvd_attached=bool(self.worker.offload and self.worker.offload.client.attached))
+        stats.encoded_images = self._gallery.encoded if self._gallery else 0
+        return stats
 
     def close(self) -> None:
         self._finish_stores()
@@ -150,7 +165,8 @@ class Engine:
         root = root_key(model=self.worker.root, salt=request.cache_salt)
         # Under a root of its own, a request still finds its blocks after preemption, and no other request does.
         root = root if self._shares_prefixes else os.urandom(len(root))
-        self.scheduler.add(Sequence(request, root, matcher, origin))
+        tower = self.worker.space.model.tower
+        self.scheduler.add(Sequence(request, root, matcher, origin, tower.identity if tower else ""))
         self._changed = True
 
     def _matcher(self, grammar: Grammar, stop_token_ids: list[int]) -> Matcher:
@@ -168,6 +184,16 @@ class Engine:
             except GrammarError as error:
                 errors.append(Output(request.id, [], "error", str(error)))
         return errors
+
+    def _launch_step(self, batch: Batch) -> None:
+        step = batch.step
+        if isinstance(step, Prefill):
+            step.masks = batch.masks([[] for _ in step.chunks])
+        self._followers.send(step)
+        if isinstance(step, Decode) and step.awaits_masks:
+            self._drafts = self.worker.launch_without_masks(step)
+        else:
+            self._pending.append(self.worker.launch(step))
 
     def _launch_masks(self, drafts: Pending[list[list[int]]]) -> bool:
         if self._pending or not drafts.is_done():
@@ -189,8 +215,14 @@ class Engine:
                 self._changed = True
             self.scheduler.publisher.flush()
 
+    def _collect_images(self) -> None:
+        if self._gallery and self._gallery.poll(self.on_want_pixels):
+            self._changed = True
+
     def _finish_stores(self) -> None:
         """kvd's client ends every store in bounded time."""
+        if self._gallery:
+            self._gallery.finish_stores()
         under_way = self.scheduler.publisher.stores_under_way
         waited_for = set(under_way)
         while waited_for & under_way:

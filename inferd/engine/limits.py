@@ -17,6 +17,10 @@ class Limits:
     max_seqs: int
     max_batched_tokens: int
     max_drafts: int
+    max_image_tokens: int = 0
+    """Of one image; 0 without a vision tower."""
+    has_mutual_images: bool = False
+    """An image's tokens see each other, so a step that computes one of them computes all after it too."""
 
     @property
     def max_blocks(self) -> int:

@@ -49,6 +49,11 @@ class ImageSpan(msgspec.Struct, frozen=True):
     def end(self) -> int:
         return self.start + self.tokens
 
+    @property
+    def lag(self) -> int:
+        """On a grid of rope positions it takes up only those of its longer side, which are so many fewer."""
+        return self.tokens - max(self.rows, self.columns)
+
 
 class Pixels(msgspec.Struct, frozen=True):
     """A resized image. The tower is given `byte * scale + shift`, with a pair for each colour."""

@@ -1,7 +1,9 @@
 """Divides a device's memory, from the config alone."""
 
 import bisect
+import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import msgspec
@@ -14,6 +16,7 @@ from inferd.engine.limits import SCORED_ROWS, STEPS_IN_FLIGHT, Limits
 from inferd.errors import StartupError
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, CacheGroup, blocks_for
 from inferd.models.loading import ModelSource, ModelSpec, open_model
+from inferd.models.vision.tower import TowerConfig
 from inferd_kernels.attention import AttentionLimits, PagedAttention
 from inferd_kernels.gdn import GatedDeltaNet
 from inferd_kernels.sampling import Sampler
@@ -40,10 +43,11 @@ class Plan:
     fixed: dict[str, int]
     """Bytes that are not cache, by use."""
     notes: list[str]
+    tower: TowerConfig | None
+    why_no_images: str = ""
 
-    @property
-    def attention_limits(self) -> AttentionLimits:
-        return _attention_limits(self.limits)
+    def attention_limits(self, group: CacheGroup) -> AttentionLimits:
+        return _attention_limits(self.limits, group)
 
     def table(self) -> str:
         rows = [(use, size, "") for use, size in self.fixed.items()]
@@ -62,6 +66,8 @@ class Plan:
             f"Limits: {limits.max_model_len:,} tokens of context, {limits.max_seqs} sequence(s), "
             f"{limits.max_batched_tokens:,} tokens in a step."
         )
+        images = f"up to {limits.max_image_tokens:,} tokens each" if self.tower else f"none, as {self.why_no_images}"
+        lines.append(f"Images: {images}.")
         return "\n".join(["Memory:", *lines, *self.notes])
 
 
@@ -79,10 +85,28 @@ def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
 
 
 def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
-    """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little."""
+    """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little for text."""
+    plan_with = functools.partial(
+        _plan_longest if config.wants_longest_context and config.max_model_len is None else _plan,
+        *(config, source, device_type, usable_bytes),
+    )
+    text = plan_with(None)
+    if source.tower is None:
+        return dataclasses.replace(text, why_no_images=source.why_no_images)
+    with contextlib.suppress(StartupError):
+        if 2 * (seeing := plan_with(source.tower)).limits.max_model_len >= text.limits.max_model_len:
+            return seeing
+    why = (
+        f"the vision tower does not fit beside {text.limits.max_model_len:,} tokens of context; it needs a lower "
+        "--max-model-len, smaller images (--mm-processor-kwargs), or more memory"
+    )
+    return dataclasses.replace(text, why_no_images=why)
+
+
+def _plan(
+    config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int, tower: TowerConfig | None
+) -> Plan:
     spec = source.spec
-    if config.wants_longest_context and config.max_model_len is None:
-        return _plan_longest(config, source, device_type, usable_bytes)
     if config.max_model_len is not None and config.max_model_len > spec.max_positions:
         flag = source.stretching_flag(config.max_model_len)
         raise StartupError(
@@ -91,11 +115,17 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
         )
     kv_dtype = torch.float8_e4m3fn if config.kv_cache_dtype == "fp8" else spec.dtype
     layout = Layout(spec.dtype, kv_dtype, spec.hidden_size, config.tensor_parallel_size)
+    context = config.max_model_len or spec.max_positions
+    step_tokens = config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[device_type]
+    image_tokens = min(source.image_tokens, tower.most_tokens, context) if tower else 0
+    is_mutual = tower is not None and tower.is_mutual
     asked = limits = Limits(
-        config.max_model_len or spec.max_positions,
+        context,
         config.max_num_seqs,
-        config.max_num_batched_tokens or _DEFAULT_BATCHED_TOKENS[device_type],
+        max(step_tokens, image_tokens * is_mutual),
         config.num_speculative_tokens,
+        image_tokens,
+        is_mutual,
     )
     for _ in range(2):  # Fewer sequences need less scratch, which the second pass gives to the cache.
         limits = dataclasses.replace(asked, max_seqs=limits.max_seqs)
@@ -110,6 +140,8 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
         limits, units = _divide(spec, layout, limits, wanted_bytes or cache_bytes, config.max_model_len is None)
 
     notes = []
+    if limits.max_batched_tokens > step_tokens:
+        notes.append(f"A step takes more than {step_tokens:,} tokens, since this model computes an image in one.")
     if limits.max_seqs < asked.max_seqs:
         notes.append(
             f"Running at most {limits.max_seqs} sequence(s) at once: the states of {asked.max_seqs} do not fit."
@@ -119,15 +151,17 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
             f"The context is limited to {limits.max_model_len:,} of the model's {asked.max_model_len:,} tokens. "
             "A larger --max-model-len takes the memory from other sequences."
         )
-    return Plan(spec, layout, limits, units, fixed, notes)
+    return Plan(spec, layout, limits, units, fixed, notes, tower)
 
 
-def _plan_longest(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
+def _plan_longest(
+    config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int, tower: TowerConfig | None
+) -> Plan:
     most = source.spec.max_positions
 
     def plan_for(blocks: int) -> Plan:
         tokens = min(most, blocks * BLOCK_TOKENS)
-        return make_plan(msgspec.structs.replace(config, max_model_len=tokens), source, device_type, usable_bytes)
+        return _plan(msgspec.structs.replace(config, max_model_len=tokens), source, device_type, usable_bytes, tower)
 
     def is_too_long(blocks: int) -> bool:
         try:
@@ -143,32 +177,42 @@ def _plan_longest(config: EngineConfig, source: ModelSource, device_type: str, u
     return plan
 
 
-def _attention_limits(limits: Limits) -> AttentionLimits:
-    tokens = max(limits.max_batched_tokens, limits.max_decode_tokens)
-    return AttentionLimits(limits.max_seqs, tokens, limits.max_blocks * BLOCK_TOKENS, limits.max_drafts + 1)
+def _most_tokens(limits: Limits) -> int:
+    return max(limits.max_batched_tokens, limits.max_decode_tokens)
+
+
+def _attention_limits(limits: Limits, group: CacheGroup) -> AttentionLimits:
+    length, is_mutual = limits.max_blocks * BLOCK_TOKENS, limits.has_mutual_images and group.kind == "window"
+    return AttentionLimits(limits.max_seqs, _most_tokens(limits), length, limits.max_drafts + 1, is_mutual)
 
 
 def _fixed_bytes(source: ModelSource, layout: Layout, limits: Limits, device_type: str) -> dict[str, int]:
-    spec, attention_limits = source.spec, _attention_limits(limits)
+    spec, tokens = source.spec, _most_tokens(limits)
     scratch = 0
     for group in spec.groups:
         if isinstance(group, AttentionGroup):
             if not group.drafts:
-                scratch += PagedAttention.scratch_bytes(layout.attention_shape(group), attention_limits, spec.dtype)
+                shape = layout.attention_shape(group)
+                scratch += PagedAttention.scratch_bytes(shape, _attention_limits(limits, group), spec.dtype)
         else:
-            sizes = (group.layers, attention_limits.max_tokens, limits.max_drafting_seqs, limits.max_drafts + 1)
+            sizes = (group.layers, tokens, limits.max_drafting_seqs, limits.max_drafts + 1)
             scratch += GatedDeltaNet.scratch_bytes(layout.gdn_shape(group), *sizes, spec.dtype)
     rows = limits.max_seqs + 1
     # Decode keeps a copy of its logits, and graphs keep their activations apart from the others.
     logit_rows = 2 * limits.max_decode_tokens + max(limits.max_seqs, 2 * SCORED_ROWS)
     fixed = {
         "weights": source.weight_bytes(layout.ranks),
-        "activations": source.activation_bytes(attention_limits.max_tokens, layout.ranks)
+        "activations": source.activation_bytes(tokens, layout.ranks)
         + source.activation_bytes(limits.max_decode_tokens + sum(limits.short_prefill_sizes), layout.ranks),
         "kernel scratch": scratch + 4 * len(spec.groups) * rows * limits.max_blocks,
         "logits and sampling": 4 * logit_rows * spec.vocab_size
         + Sampler.memory_bytes(rows, spec.vocab_size, limits.max_decode_tokens),
     }
+    if limits.max_image_tokens:
+        weights, transient = source.tower_bytes(limits.max_image_tokens)
+        # The tower runs before a step's forward pass, in the same memory. Only the step's embeddings outlast it.
+        excess = max(0, transient - source.activation_bytes(tokens, layout.ranks))
+        fixed["vision tower"] = weights + excess + tokens * spec.hidden_size * spec.dtype.itemsize
     return fixed | ({"CUDA runtime": RUNTIME_BYTES} if device_type == "cuda" else {})
 
 
@@ -185,7 +229,8 @@ def _least_units(group: CacheGroup, limits: Limits, seqs: int) -> int:
     if group.kind == "state":
         return seqs + seqs // 2 + 2  # The rest hold snapshots.
     if group.kind == "window":
-        return seqs * min(_units_per_seq(group), limits.max_blocks) + _MIN_WINDOW_CHUNK_BLOCKS
+        image_blocks = blocks_for(limits.max_image_tokens) + 1 if limits.has_mutual_images else 0
+        return seqs * min(_units_per_seq(group), limits.max_blocks) + max(_MIN_WINDOW_CHUNK_BLOCKS, image_blocks)
     return limits.max_blocks
 
 

@@ -16,6 +16,7 @@ from inferd.engine.kv_events.wire import Sockets
 from inferd.engine.lifeline import fail, set_up_process
 from inferd.engine.messages import (
     Answer,
+    GivePixels,
     Outputs,
     Request,
     ResetPrefixCache,
@@ -61,6 +62,7 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
     pulse, stats_due_s = Pulse(engine), 0.0
     pulse.start()
     engine.on_forgot = lambda forgot: link.send(encoder.encode(forgot))
+    engine.on_want_pixels = lambda wanted: link.send(encoder.encode(wanted))
     while True:
         intake_ends_s = None
         while link.poll(_IDLE_WAIT_MS if engine.is_idle and intake_ends_s is None else 0):
@@ -68,6 +70,8 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
             match message := decode_to_engine(link.recv()):
                 case Request():
                     engine.add(message)
+                case GivePixels():
+                    engine.give_pixels(message)
                 case Stop(request_id, kept_tokens):
                     engine.stop(request_id, kept_tokens)
                 case ResetPrefixCache(call):

@@ -33,9 +33,11 @@ class Pulse:
         self._good_rounds += moved or self._waits_with_reason()
 
     def _waits_with_reason(self) -> bool:
-        """For requests, a grammar or this rank's own transfers, which kvd's client ends in bounded time."""
-        scheduler, offload = self._engine.scheduler, self._engine.worker.offload
-        return scheduler.is_idle or (not scheduler.in_flight and offload is not None and offload.under_way > 0)
+        """For requests, a grammar, images or this rank's own transfers, which kvd's client ends in bounded time."""
+        scheduler, worker = self._engine.scheduler, self._engine.worker
+        if scheduler.is_idle or scheduler.in_flight:
+            return scheduler.is_idle
+        return bool((worker.offload and worker.offload.under_way) or (worker.gallery and worker.gallery.is_waiting))
 
     def has_moved(self) -> bool:
         """Since the last call."""

@@ -87,6 +87,8 @@ class ConfigFile:
     dtype: str
     quantization_config: dict[str, Any] | None
     unknown_fields: list[str]
+    settings: dict[str, Any]
+    """The whole file, with the overrides."""
 
 
 def read_config(folder: Path, overrides: dict[str, Any]) -> ConfigFile:
@@ -111,6 +113,7 @@ def read_config(folder: Path, overrides: dict[str, Any]) -> ConfigFile:
         unknown_fields=sorted(
             name for name in unread if name not in _Envelope.__struct_fields__ and not _WITHOUT_EFFECT.fullmatch(name)
         ),
+        settings=settings,
     )
 
 

@@ -12,6 +12,7 @@ from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
 from inferd.models.layers.vocabulary import Vocabulary
 from inferd.models.rope import Rope
+from inferd.models.vision.tower import Tower, TowerConfig
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
@@ -80,6 +81,10 @@ class FamilyConfig(msgspec.Struct, kw_only=True):
         """What the model keeps between steps, its MTP head's group included if it has one."""
         raise NotImplementedError
 
+    def tower(self, settings: dict[str, Any]) -> TowerConfig:
+        """From the whole of config.json. Raises StartupError with the reason why images cannot be served."""
+        raise StartupError("this model takes only text")
+
     def build(self, builder: Builder, prefix: str, drafts: bool) -> "Model":
         """`prefix` is the checkpoint's name for the text model, and `drafts` asks for the MTP head."""
         raise NotImplementedError
@@ -99,6 +104,8 @@ class Model(ABC):
     vocabulary: Vocabulary
     mtp: DraftHead | None = None
     weights_digest = ""
+    tower: Tower | None = None
+    """On rank 0 alone."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -15,6 +15,8 @@ from inferd.models.layers.attention import Attention, AttentionStyle
 from inferd.models.layers.feed_forward import Mixture, Mlp
 from inferd.models.layers.vocabulary import Embedding, Vocabulary
 from inferd.models.rope import Rope, RopeTable
+from inferd.models.vision.gemma4 import Gemma4TowerConfig, UnifiedTowerConfig
+from inferd.models.vision.tower import TowerConfig
 from inferd.weights.tensors import Stored, normal, uniform
 from inferd_kernels.fused import activate_and_multiply, rms_norm, sandwich_norm, soft_cap
 from inferd_kernels.matmul import linear
@@ -103,6 +105,9 @@ class Gemma4Config(FamilyConfig, kw_only=True):
     def groups(self) -> list[CacheGroup]:
         return [self.attention(GLOBAL), self.attention(SLIDING)]
 
+    def tower(self, settings: dict[str, Any]) -> TowerConfig:
+        return Gemma4TowerConfig.parse(settings, self.hidden_size, self.vocab_size)
+
     def build(self, builder: Builder, prefix: str, drafts: bool) -> Model:
         return Gemma4(self, builder, prefix)
 
@@ -119,7 +124,7 @@ class Gemma4Config(FamilyConfig, kw_only=True):
 
 
 class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
-    """The 12B takes images and sound without towers. Its text model is the plain one, with other defaults."""
+    """The 12B only projects images and sound. Its text model is the plain one, with other defaults."""
 
     sliding_window: Size = 1024
     hidden_size_per_layer_input: SizeOrZero = 0
@@ -128,6 +133,9 @@ class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
         self.require("hidden_size_per_layer_input", 0)
         self.require("enable_moe_block", False)
         super().__post_init__()
+
+    def tower(self, settings: dict[str, Any]) -> TowerConfig:
+        return UnifiedTowerConfig.parse(settings, self.hidden_size, self.vocab_size)
 
 
 class RoutedBranch:
@@ -254,7 +262,7 @@ class Gemma4(Model):
     def _run(self, layers: int, tokens: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The normed input that follows so many layers, and the rope tables."""
         cos_sin = {kind: rope(batch.positions) for kind, rope in self._ropes.items()}
-        stream = self.vocabulary.embed(tokens).mul_(self._embed_scale)
+        stream = batch.with_images(self.vocabulary.embed(tokens).mul_(self._embed_scale))
         own_inputs = self._inputs(tokens, stream) if self._inputs else [None] * len(self._layers)
         x = rms_norm(stream, self._first_norm, self._eps)
         for layer, own_input in zip(self._layers[:layers], own_inputs, strict=False):

@@ -11,14 +11,16 @@ from tqdm import tqdm
 
 from inferd.config import EngineConfig
 from inferd.errors import StartupError
+from inferd.images.processing import largest_image_tokens
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
 from inferd.models.config_file import read_config
 from inferd.models.family import Model
 from inferd.models.shard import Shard
+from inferd.models.vision.tower import Tower, TowerConfig
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.dummy import DummyTensors
-from inferd.weights.files import ModelFiles
+from inferd.weights.files import ModelFiles, WeightFiles
 from inferd.weights.schemes import select_scheme
 from inferd.weights.tensors import Tensors
 
@@ -70,6 +72,18 @@ class ModelSource:
         self._plans: dict[Shard, tuple[Builder, Model]] = {}
         self._plan(Shard())
         self._check_ranks(config.tensor_parallel_size)
+        self.image_tokens = config.max_image_tokens or largest_image_tokens(self._files.folder, config) or 0
+        """The most in one image."""
+        self.tower: TowerConfig | None = None
+        self.why_no_images = "the server was started with --language-model-only, or with a limit of 0 images"
+        try:
+            tower = self._config.tower(file.settings)
+            self.tower = None if config.language_model_only else tower
+        except StartupError as error:
+            self.leave_out_tower(str(error))
+
+    def leave_out_tower(self, why: str) -> None:
+        self.tower, self.why_no_images = None, why
 
     @property
     def parameters(self) -> int:
@@ -92,14 +106,22 @@ class ModelSource:
         builder, model = self._plan(Shard(0, rank_count))
         return model.activation_bytes(tokens) + builder.scratch_bytes(tokens)
 
+    def tower_bytes(self, image_tokens: int) -> tuple[int, int]:
+        """The tower's weights, and a bound on its transient memory for an image of so many tokens."""
+        assert self.tower is not None
+        builder = Builder(self._scheme, Shard(), self.spec.dtype)
+        tower = self.tower.build(builder, "model.")
+        return builder.size_bytes, tower.activation_bytes(image_tokens)
+
     def load(self, device: torch.device | str, shard: Shard) -> Model:
-        """Every rank calls this at the same time."""
+        """Every rank calls this at the same time. A tower that cannot be loaded is left out."""
         device = torch.device(device)
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())  # The reading threads have no current device.
         self._check_ranks(shard.size)
         with ExitStack() as stack:
-            tensors: Tensors = DummyTensors(device) if self._dummy else self._open_checkpoint(stack, device, shard)
+            files = None if self._dummy else self._weight_files(shard)
+            tensors: Tensors = self._open_checkpoint(stack, files, device, shard) if files else DummyTensors(device)
             progress = tqdm(
                 desc="Loading weights",
                 total=self._plan(shard)[0].size_bytes,
@@ -114,15 +136,36 @@ class ModelSource:
             model = self._config.build(builder, self._prefix, self._drafts)
             if isinstance(tensors, Checkpoint):
                 tensors.refuse_leftovers(self._drafts)
+            if self.tower:
+                failure = ""
+                try:
+                    model.tower = None if shard.rank else self._load_tower(stack, self.tower, files, tensors)
+                except StartupError as error:
+                    failure = f"the vision tower cannot be loaded: {error}"
+                if files and (failure := shard.gather_objects(failure)[0]):
+                    self.leave_out_tower(failure)
             model.weights_digest = tensors.digest()
         if device.type == "cuda":
             torch.cuda.empty_cache()
         return model
 
-    def _open_checkpoint(self, stack: ExitStack, device: torch.device, shard: Shard) -> Checkpoint:
+    def _load_tower(self, stack: ExitStack, config: TowerConfig, files: WeightFiles | None, tensors: Tensors) -> Tower:
+        """The keys of text cover the model's own files, so only a tower's further files need a digest."""
+        further = self._files.of_tower(files) if files else []
+        if files and further:
+            tensors = stack.enter_context(Checkpoint(WeightFiles(further, files.identifying), tensors.device, Shard()))
+        prefix = "" if tensors.has(config.first_tensor) else "model."
+        tower = config.build(Builder(self._scheme, Shard(), self.spec.dtype, tensors), prefix)
+        tower.identity = msgspec.json.encode([config, tensors.digest() if further else ""], order="sorted").decode()
+        return tower
+
+    def _weight_files(self, shard: Shard) -> WeightFiles:
         if len(commits := set(shard.gather_objects(self._files.commit)) - {None}) > 1:
             raise StartupError(f"the ranks found the commits {sorted(commits)} of the model; name one with --revision")
-        checkpoint = stack.enter_context(Checkpoint(self._files.weights(self._drafts), device, shard))
+        return self._files.weights(self._drafts)
+
+    def _open_checkpoint(self, stack: ExitStack, files: WeightFiles, device: torch.device, shard: Shard) -> Checkpoint:
+        checkpoint = stack.enter_context(Checkpoint(files, device, shard))
         if self._drafts and not checkpoint.has_module("mtp"):
             raise StartupError(
                 "config.json declares an MTP head, but the checkpoint has no mtp.* tensors; "

@@ -16,6 +16,8 @@ from inferd.models.layers.feed_forward import Mlp, SparseMlp
 from inferd.models.layers.pre_norm import FeedForward, PreNormStack
 from inferd.models.layers.vocabulary import Embedding, Vocabulary
 from inferd.models.rope import Rope, RopeTable
+from inferd.models.vision.qwen3_5 import Qwen35TowerConfig
+from inferd.models.vision.tower import TowerConfig
 from inferd_kernels.fused import rms_norm
 from inferd_kernels.matmul import linear
 
@@ -98,6 +100,9 @@ class HybridConfig(FamilyConfig, kw_only=True):
     def groups(self) -> list[CacheGroup]:
         return [self.attention, self.state, *([self.mtp_attention] if self.mtp_num_hidden_layers else [])]
 
+    def tower(self, settings: dict[str, Any]) -> TowerConfig:
+        return Qwen35TowerConfig.parse(settings, self.hidden_size, self.vocab_size)
+
     def build(self, builder: Builder, prefix: str, drafts: bool) -> Model:
         return Qwen35(self, builder, prefix, drafts)
 
@@ -146,14 +151,14 @@ class MtpHead:
         self._stack = PreNormStack(builder, "mtp", [block], size, self._eps, NORM_OFFSET)
 
     def forward(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self._combine(tokens, hidden), self._rope(batch.positions), batch)
+        return self._stack(self._combine(tokens, hidden, batch), self._rope.of_batch(batch), batch)
 
     def write_kv(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> None:
-        x = self._stack.first_input(self._combine(tokens, hidden))
-        self._attention.write_kv(x, self._rope(batch.positions), batch)
+        x = self._stack.first_input(self._combine(tokens, hidden, batch))
+        self._attention.write_kv(x, self._rope.of_batch(batch), batch)
 
-    def _combine(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        embedded = rms_norm(self._embed(tokens), self._embedding_norm, self._eps, NORM_OFFSET)
+    def _combine(self, tokens: Tensor, hidden: Tensor, batch: Batch) -> Tensor:
+        embedded = rms_norm(batch.with_images(self._embed(tokens)), self._embedding_norm, self._eps, NORM_OFFSET)
         previous = rms_norm(hidden, self._hidden_norm, self._eps, NORM_OFFSET)
         return linear(torch.cat([embedded, previous], dim=1), self._fc)
 
@@ -180,11 +185,11 @@ class Qwen35(Model):
             self.mtp = MtpHead(config, builder, self.vocabulary.embed, self._rope)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self.vocabulary.embed(tokens), self._rope(batch.positions), batch)
+        return self._stack(batch.with_images(self.vocabulary.embed(tokens)), self._rope.of_batch(batch), batch)
 
     def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        cos_sin = self._rope(batch.positions)
-        return self._stack.fill_cache(self.vocabulary.embed(tokens), cos_sin, batch)
+        cos_sin = self._rope.of_batch(batch)
+        return self._stack.fill_cache(batch.with_images(self.vocabulary.embed(tokens)), cos_sin, batch)
 
     def activation_bytes(self, tokens: int) -> int:
         # The MTP head's layer is like one of these, and its input takes fewer copies of the stream.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from inferd.errors import StartupError
+from inferd.models.batch import Batch
 from inferd_kernels.fused import rope_table
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -22,7 +23,7 @@ _NEEDS = {
 
 
 class Rope(msgspec.Struct, frozen=True):
-    """Multimodal rope's sections are left out: for text, all their positions are the same."""
+    """Multimodal rope's sections belong to the vision tower's config: for text, all their positions are the same."""
 
     rope_type: str = "default"
     rope_theta: _Positive = 10_000.0
@@ -138,3 +139,12 @@ class RopeTable:
     def __call__(self, positions: Tensor) -> Tensor:
         table = rope_table(positions, self._frequencies)
         return table if self._magnitude == 1 else table.mul_(self._magnitude)
+
+    def of_batch(self, batch: Batch) -> Tensor:
+        """For an image's tokens, the frequencies take turns to follow the position, the height and the width."""
+        table, images = self(batch.positions), batch.images
+        if images and images.rope_sections:
+            for axis, positions in enumerate((images.heights, images.widths), 1):
+                turns = slice(axis, 3 * images.rope_sections[axis], 3)
+                table[images.indices, :, turns] = self(positions)[:, :, turns]
+        return table

@@ -54,7 +54,7 @@ class Checkpoint:
             self._files = []
             self._entries: dict[str, Entry] = {}
             self._modules: dict[str, list[str]] = {}
-            for path in (*files.identifying, *files.drafting):
+            for path in (*files.identifying, *files.others):
                 self._files.append(file := SafetensorsFile(path))
                 stack.callback(file.close)
                 for entry in file.entries():
@@ -108,7 +108,7 @@ class Checkpoint:
         entries = [self._entry(name, stored) for name in names]
         self._used.update(map(canonical, names))
         result = torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
-        height, width = math.prod(stored.shape[:1]), math.prod(stored.shape[1:])
+        height, width = math.prod(entries[0].shape[:1]), math.prod(entries[0].shape[1:])
         rows, columns = stored.rows or [range(height)], stored.columns or range(width)
         reads = [
             self._readers.submit(self._read_piece, entry, piece, columns, target)
@@ -152,7 +152,10 @@ class Checkpoint:
             raise StartupError(
                 f"{where} has shape {list(entry.shape)}{each}, but config.json implies {list(stored.shape)}"
             )
-        entry, dtype = replace(entry, shape=stored.shape), DTYPES.get(entry.dtype)
+        # A tensor that is read whole may be cut anywhere, which keeps a stack of tables within the limit for rows.
+        is_whole_stack = len(stored.shape) > 2 and stored.rows is None and stored.columns is None
+        shape = (math.prod(stored.shape[:-1]), stored.shape[-1]) if is_whole_stack else stored.shape
+        entry, dtype = replace(entry, shape=shape), DTYPES.get(entry.dtype)
         if dtype != stored.dtype and not {dtype, stored.dtype} <= _CONVERTIBLE:
             raise StartupError(f"{where} has type {entry.dtype!r}, but config.json implies {stored.dtype}")
         if _row_bytes(entry) > PIECE_BYTES:

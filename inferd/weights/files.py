@@ -56,8 +56,8 @@ def read_settings(folder: Path, name: str) -> dict[str, Any]:
 class WeightFiles:
     identifying: list[Path]
     """The files whose content identifies the model in cache keys."""
-    drafting: list[Path] = field(default_factory=list)
-    """Further files with the MTP head, which changes no answer."""
+    others: list[Path] = field(default_factory=list)
+    """Further files that are read and not hashed, such as one with the MTP head, which changes no answer."""
 
 
 class ModelFiles:
@@ -100,9 +100,7 @@ class ModelFiles:
 
     def weights(self, drafts: bool) -> WeightFiles:
         """`drafts` asks for the MTP head too."""
-        self._fetch([INDEX_FILE])
-        index = self.folder / INDEX_FILE
-        file_of = read_json(index, _Index).weight_map if self._has(INDEX_FILE) else {}
+        file_of = self._index()
         identifying, drafting = set(file_of.values()), set[str]()
         if SINGLE_FILE in identifying:
             # Files beside the main one hold towers or an MTP head, which must neither be needed nor change the keys.
@@ -115,7 +113,28 @@ class ModelFiles:
                 f"found neither {SINGLE_FILE} nor {INDEX_FILE} for {self._name}{self._offline_remark()}; "
                 "inferd reads safetensors only (--load-format dummy runs without weights)"
             )
-        names = sorted(identifying | drafting)
+        self._require(sorted(identifying | drafting))
+        if self._snapshot and not self._snapshot.is_remembered:
+            self.with_settings()
+            self.with_tokenizer()
+            self._snapshot.remember()
+        return WeightFiles(*([self.folder / name for name in sorted(part)] for part in (identifying, drafting)))
+
+    def of_tower(self, files: WeightFiles) -> list[Path]:
+        """The files with tensors of the vision tower that are not among those that identify the model."""
+        if SINGLE_FILE not in (file_of := self._index()).values():
+            return []
+        names = {file for name, file in file_of.items() if part_of(name) == "vision"}
+        further = sorted(name for name in names if self.folder / name not in files.identifying)
+        self._require(further)
+        return [self.folder / name for name in further]
+
+    def _index(self) -> dict[str, str]:
+        """Each tensor's file. A model may have no index."""
+        return {} if self._fetch([INDEX_FILE]) else read_json(self.folder / INDEX_FILE, _Index).weight_map
+
+    def _require(self, names: list[str]) -> None:
+        index = self.folder / INDEX_FILE
         for name in names:
             if PurePath(name).is_absolute() or ".." in PurePath(name).parts or not name.isprintable():
                 raise StartupError(f"{index} names the file {name!r}, which is not inside the model's folder")
@@ -124,11 +143,6 @@ class ModelFiles:
                 f"{len(missing)} of the {len(names)} files in {index} are missing, first {missing[0]!r}"
                 + self._offline_remark()
             )
-        if self._snapshot and not self._snapshot.is_remembered:
-            self.with_settings()
-            self.with_tokenizer()
-            self._snapshot.remember()
-        return WeightFiles(*([self.folder / name for name in sorted(part)] for part in (identifying, drafting)))
 
     def _has(self, name: str) -> bool:
         return os.path.isfile(self.folder / name)

@@ -4,10 +4,9 @@ import re
 from typing import Literal
 
 _FLAT, _NESTED = "model.", "model.language_model."
-# Vision and audio towers, and the value and reward heads that training for preferences leaves behind.
-_OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|v_head|score)\."
-)
+_VISION = re.compile(r"(model\.)?(visual|vision_\w+|embed_vision)\.")
+# Audio towers, other families' projectors, and the value and reward heads that training for preferences leaves behind.
+_OTHER_MODELS = re.compile(r"(model\.)?(audio_\w+|embed_audio|multi_modal_projector|v_head|score)\.")
 
 
 def canonical(name: str) -> str:
@@ -21,6 +20,8 @@ def spellings(name: str) -> tuple[str, str]:
     return flat, _NESTED + flat.removeprefix(_FLAT) if flat.startswith(_FLAT) else flat
 
 
-def part_of(name: str) -> Literal["text", "mtp", "other"]:
+def part_of(name: str) -> Literal["text", "mtp", "vision", "other"]:
     """What is not known to be something else counts as the text model's."""
+    if _VISION.match(name):
+        return "vision"
     return "mtp" if name.startswith("mtp.") else "other" if _OTHER_MODELS.match(name) else "text"

@@ -10,7 +10,7 @@ import pytest
 
 from inferd.config import EngineConfig
 from inferd.engine.engine import Engine
-from inferd.engine.messages import Request, packed
+from inferd.engine.messages import HitEnd, Request, packed
 from tests.support import tiny
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -23,6 +23,7 @@ class Reply:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     cached: dict | None = None
+    hit_end: HitEnd | None = None
     finish: str | None = None
     error: str | None = None
 
@@ -50,6 +51,7 @@ class Driver:
             reply.logprobs += output.logprobs or []
             reply.prompt_logprobs = reply.prompt_logprobs or output.prompt_logprobs
             reply.cached = output.cached if reply.cached is None else reply.cached
+            reply.hit_end = reply.hit_end or output.hit_end
             reply.finish, reply.error = output.finish, output.error
         if not self.engine.launch():
             time.sleep(2e-4)

@@ -143,7 +143,8 @@ class Decoder:
         for index in range(drafts):
             positions = starts + index
             # Entry 0 has no hidden state before it.
-            batch = Batch(positions, {name: attention.decode(rows, positions, 1, first_key=1)}, None)
+            step = attention.decode(rows, positions, 1, first_key=1)
+            batch = Batch(space.rope_positions(rows, positions), {name: step})
             hidden = space.model.mtp.forward(token, hidden, batch)
             token = space.model.vocabulary.likeliest(hidden)
             self._drafts_of(size, drafts)[:, index] = token
@@ -153,10 +154,10 @@ class Decoder:
         space, width = self._space, drafts + 1
         rows, state_slots, snapshot_slots = self._inputs[:3, :size]
         starts, tokens = space.lengths[rows], space.tokens[rows]
-        positions = starts
+        positions = space.rope_positions(rows, starts)
         if drafts:
             tokens = torch.cat([tokens[:, None], self._drafts_of(size, drafts)], 1).flatten()
-            positions = (starts[:, None] + self._counting[:width]).flatten()
+            positions = (positions[:, None] + self._counting[:width]).flatten()
         groups = space.plan.spec.groups
         attention = {groups[index].name: paged.decode(rows, starts, width) for index, paged in space.attention.items()}
         gdn = space.gdn.decode(state_slots, starts, width, snapshot_slots) if space.gdn else None

@@ -17,7 +17,7 @@ def mix(first: Batch, second: Batch) -> Batch:
         name: _MixedAttention((step, early), (second.attention[name], late)) for name, step in first.attention.items()
     }
     gdn = _MixedGdn((first.gdn, early), (second.gdn, late)) if first.gdn and second.gdn else None
-    return Batch(torch.cat([first.positions, second.positions]), attention, gdn)
+    return Batch(torch.cat([first.positions, second.positions]), attention, gdn, first.images)
 
 
 def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:

@@ -7,18 +7,21 @@ import torch
 
 from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.image_tokens import in_chunk, tokens_and_positions
 from inferd.engine.execution.milestones import MARKED_TOKENS
 from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
 from inferd.engine.limits import SCORED_ROWS
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, ImageTokens
 from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
 from inferd_kernels.attention import AttentionStep
 from inferd_kernels.sampling import top_logprobs
 
 
-def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[ShortPrefill]) -> Pending[StepResult]:
+def run_prefill(
+    space: Workspace, decoder: Decoder, step: Prefill, graphs: list[ShortPrefill], images: ImageTokens | None = None
+) -> Pending[StepResult]:
     """`graphs` are in ascending order of size."""
     for join in step.joins:
         space.join(join)
@@ -29,8 +32,7 @@ def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[
     lengths = [len(chunk.tokens) for chunk in chunks]
     firsts = [0, *itertools.accumulate(lengths)]
     tokens, positions, owners = space.upload(
-        np.concatenate([chunk.tokens for chunk in chunks]),
-        np.concatenate([np.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]),
+        *np.concatenate([tokens_and_positions(chunk, space.plan.tower) for chunk in chunks], axis=1),
         np.repeat(np.arange(len(chunks)), lengths),
     )
     sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
@@ -39,7 +41,7 @@ def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[
     else:
         gdn = space.gdn.prefill([gdn_sequence(chunk) for chunk in chunks]) if space.gdn else None
         groups = [index for index in space.attention if index != space.drafts_group]
-        batch = Batch(positions, _attention(space, step, groups), gdn)
+        batch = Batch(positions, _attention(space, step, groups), gdn, images)
         if riders or sampling or space.drafts_group is not None or any(chunk.scored for chunk in chunks):
             size, drafts = (decoder.size_of(riders), riders.drafts) if riders else (0, 0)
             (ends,) = space.upload([firsts[index + 1] - 1 for index in sampling])
@@ -56,7 +58,7 @@ def run_prefill(space: Workspace, decoder: Decoder, step: Prefill, graphs: list[
             scores = _score(space, hidden[firsts[index] :], chunk.scored, step.top_logprobs or 0)
             tensors |= logprob_tensors(f"prompt{index}:", scores)
     if space.drafts_group is not None:
-        batch = Batch(positions, _attention(space, step, [space.drafts_group]))
+        batch = Batch(positions, _attention(space, step, [space.drafts_group]), images=images)
         _fill_draft_pages(space, space.drafts_group, step, tokens, hidden, batch, firsts)
 
     def read(values: dict[str, list]) -> StepResult:
@@ -89,7 +91,9 @@ def _attention(space: Workspace, step: Prefill, groups: list[int]) -> dict[str, 
     attention = {}
     for index in groups:
         pages = [space.host_tables[index, c.row, : blocks_for(c.start + len(c.tokens))].tolist() for c in chunks]
-        layers = space.attention[index].prefill(rows, starts, lengths, pages)
+        is_mutual = space.plan.attention_limits(space.plan.spec.groups[index]).has_mutual
+        mutual = [[in_chunk(image, c) for image in c.images] for c in chunks] if is_mutual else []
+        layers = space.attention[index].prefill(rows, starts, lengths, pages, mutual)
         is_long = space.device.type == "cuda" and sum(lengths) >= MARKED_TOKENS
         attention[space.plan.spec.groups[index].name] = space.milestones.after_each_layer(layers) if is_long else layers
     return attention

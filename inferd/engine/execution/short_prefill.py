@@ -20,8 +20,8 @@ class ShortPrefill:
     def __init__(self, space: Workspace, decoder: Decoder, size: int, riders: int, pool: GraphPool) -> None:
         """`riders` is the size of their batch, or 0."""
         self._space, self._decoder, self._size, self._riders = space, decoder, size, riders
-        self._inputs = torch.zeros(4, size, dtype=torch.int32, device=space.device)
-        """Tokens, positions, the row, and the index of the last token."""
+        self._inputs = torch.zeros(5, size, dtype=torch.int32, device=space.device)
+        """Tokens, rope positions, the row, the chunk's start, and the index of the last token."""
         self._gdn = space.gdn.padded_prefill(size) if space.gdn else None
         self._assign(Chunk(row=0, start=0, tokens=[0] * size))
         decoder.clear()
@@ -34,7 +34,8 @@ class ShortPrefill:
             return False
         chunk = step.chunks[0]
         within_table = chunk.start + self._size <= self._space.plan.limits.max_blocks * BLOCK_TOKENS
-        return len(chunk.tokens) <= self._size and chunk.start % BLOCK_TOKENS == 0 and within_table
+        fits = len(chunk.tokens) <= self._size and chunk.start % BLOCK_TOKENS == 0 and within_table
+        return fits and not chunk.images
 
     def forward(self, chunk: Chunk) -> tuple[torch.Tensor, torch.Tensor]:
         """The hidden states and the last one's logits, which are good until the next graph runs."""
@@ -44,16 +45,16 @@ class ShortPrefill:
 
     def _assign(self, chunk: Chunk) -> None:
         tokens = np.resize(chunk.tokens, self._size)
-        positions = chunk.start + np.arange(self._size)
-        inputs = np.stack(np.broadcast_arrays(tokens, positions, chunk.row, len(chunk.tokens) - 1))
+        positions = chunk.start - chunk.lag * self._space.has_rope_grid + np.arange(self._size)
+        inputs = np.stack(np.broadcast_arrays(tokens, positions, chunk.row, chunk.start, len(chunk.tokens) - 1))
         self._inputs.copy_(self._space.staged(inputs), non_blocking=True)
         if self._gdn:
             self._gdn.assign(gdn_sequence(chunk))
 
     def _forward(self) -> tuple[torch.Tensor, torch.Tensor]:
-        space, (tokens, positions, rows, last) = self._space, self._inputs
+        space, (tokens, positions, rows, starts, last) = self._space, self._inputs
         attention = {
-            space.plan.spec.groups[index].name: paged.padded_prefill(rows[:1], positions[:1], last[:1], self._size)
+            space.plan.spec.groups[index].name: paged.padded_prefill(rows[:1], starts[:1], last[:1], self._size)
             for index, paged in space.attention.items()
             if index != space.drafts_group
         }

@@ -20,6 +20,11 @@ log = logging.getLogger("inferd")
 
 def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefill]:
     limits = space.plan.limits
+    if space.model.tower and space.plan.tower:
+        side = space.plan.tower.token_side_pixels
+        for tokens in (limits.max_image_tokens, 1):
+            space.model.tower(torch.zeros(side, tokens * side, 3, device=space.device), layers=1)
+        torch.cuda.empty_cache()  # A graph that is being captured could not take this memory back.
     for index, attention in space.attention.items():
         if index != space.drafts_group:
             attention.warm_up()

@@ -10,6 +10,9 @@ import torch
 from inferd.config import EngineConfig
 from inferd.engine.commands import Decode, Done, Masks, Prefill, StepResult, TransferCommand
 from inferd.engine.execution.decode import Decoder
+from inferd.engine.execution.embedding_store import EmbeddingStore
+from inferd.engine.execution.gallery import Gallery
+from inferd.engine.execution.image_tokens import image_tokens
 from inferd.engine.execution.offload import Offload, kvd_groups
 from inferd.engine.execution.place import Place, private_pool_bytes, ranks_share_a_gpu, usable_bytes
 from inferd.engine.execution.prefill import run_prefill
@@ -40,6 +43,8 @@ class Worker:
         self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
         self._short_prefills: list[ShortPrefill] = []
         self.offload: Offload | None = None
+        self.gallery: Gallery | None = None
+        """On rank 0, if images are served."""
         self.forgettings: deque[Forgetting] = deque()
         """Filled by kvd's client, on rank 0 alone."""
         try:
@@ -57,9 +62,11 @@ class Worker:
 
     @torch.inference_mode()
     def launch(self, step: Prefill | Decode) -> Pending[StepResult]:
+        # The tower's time is left out of the step's, from which the scheduler learns what a token costs.
+        images = image_tokens(self.space, step, self.gallery) if isinstance(step, Prefill) else None
         stopwatch = Stopwatch(self.space.device)
         if isinstance(step, Prefill):
-            pending = run_prefill(self.space, self.decoder, step, self._short_prefills)
+            pending = run_prefill(self.space, self.decoder, step, self._short_prefills, images)
         else:
             self.decoder.draft(step)
             self.decoder.verify(step)
@@ -105,10 +112,15 @@ class Worker:
         directory = shard.gather_objects(directory)[place.machine_ranks.start]
         team = shard.gather_objects(secrets.token_hex(16))[0]
 
+        if not plan.tower:
+            source.leave_out_tower(plan.why_no_images)
         model = source.load(device, shard)
         self.plan = make_plan(config, source, device.type, usable)
         if self.plan.fixed != plan.fixed:
             log.info("The checkpoint's tensors take other room than its config implies. %s", self.plan.table())
+        if plan.tower and not self.plan.tower:
+            log.warning("Serving text only: %s", self.plan.why_no_images)
+            model.tower = None
         plan = self.plan
         self.root = root_key(
             weights=model.weights_digest,
@@ -119,6 +131,7 @@ class Worker:
         )
         self.space = Workspace(model, plan, device, config.attention_backend)
         self.decoder = Decoder(self.space)
+        store = None
         if directory is not None:
             groups = kvd_groups(self.space, place)
             name, on_forget = config.served_name or config.model, None if place.rank else self.forgettings.append
@@ -126,6 +139,11 @@ class Worker:
             self._resources.callback(client.close)
             names, leads = [group.name for group in groups], place.local_rank == 0
             self.offload = Offload(client, names, leads, lambda step: dict(self._events).get(step))
+            if model.tower:
+                store = EmbeddingStore(client, team, plan, self.forgettings.append)
+                self._resources.callback(store.close)
+        if model.tower:
+            self.gallery = Gallery(model.tower, plan, device, store)
         if device.type == "cuda":
             with torch.inference_mode():
                 over_gloo = place.size > 1 and ranks_share_a_gpu()

@@ -40,6 +40,8 @@ class Workspace:
         self.tables = torch.zeros(self.host_tables.shape, dtype=torch.int32, device=device)
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
         self.tokens = torch.zeros(rows, dtype=torch.int32, device=device)
+        self.has_rope_grid = bool(plan.tower and plan.tower.rope_sections)
+        self._lags = torch.zeros(rows, dtype=torch.int32, device=device)
         self.hidden = torch.zeros(rows, spec.hidden_size, dtype=spec.dtype, device=device)
         self.milestones = Milestones()
         self.sampler = Sampler(rows, spec.vocab_size, device)
@@ -55,7 +57,7 @@ class Workspace:
                 backend = "triton" if group.drafts else attention_backend
                 self.attention[index] = PagedAttention(
                     layout.attention_shape(group),
-                    plan.attention_limits,
+                    plan.attention_limits(group),
                     tensors["kv"],
                     self.tables[index],
                     spec.dtype,
@@ -88,6 +90,8 @@ class Workspace:
     def join(self, join: Join) -> None:
         self.host_tables[:, join.row] = 0
         self.tables[:, join.row].zero_()
+        if self.has_rope_grid:
+            self._lags[join.row].fill_(join.lag)
         sampling = join.sampling
         settings = RowSettings(
             temperature=sampling.temperature,
@@ -108,6 +112,10 @@ class Workspace:
                 self.hidden[join.row] = self.storage[self.drafts_group]["hidden"][join.draft_page, 0]
             else:
                 self.hidden[join.row].zero_()
+
+    def rope_positions(self, rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        """Of one token after the prompt for each row, from its place in the cache."""
+        return places - self._lags[rows] if self.has_rope_grid else places
 
     def edit_tables(self, step: Step) -> None:
         if step.table_edits:

@@ -88,13 +88,14 @@ class Announcer:
         match entry:
             case Changed(group, keys, present):
                 self._ledger.move(group, GPU, keys, present)
-            case Named(first_block, parent, keys, tokens, request):
+            case Named(first_block, parent, keys, tokens, request, images):
                 salt = request.cache_salt if request.sent_salt is None else request.sent_salt
                 tenant = tenant_label(request.cache_salt) if request.tenant is None else request.tenant
                 size = len(tokens) // len(keys)
                 for index, key in enumerate(keys):
                     own = tokens[index * size : (index + 1) * size]
-                    self._ledger.name(key, Block(first_block + index, parent, own, salt, tenant))
+                    number = first_block + index
+                    self._ledger.name(key, Block(number, parent, own, salt, tenant, images.marks(number)))
                     parent = key
             case Used(keys) if self._tokens:
                 self._tokens.touch(keys)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from inferd.engine.scheduling.images import Mark
+
 MEDIA = ("GPU", "CPU", "STORAGE")
 GPU, CPU, STORAGE = range(len(MEDIA))
 MAX_BLOCKS = 1 << 20
@@ -19,6 +21,7 @@ class Block(NamedTuple):
     salt: str
     """As the client sent it."""
     tenant: int
+    images: tuple[Mark, ...] = ()
 
 
 class Stored(NamedTuple):

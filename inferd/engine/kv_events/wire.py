@@ -9,7 +9,7 @@ import msgspec
 import zmq
 
 from inferd.config import KvEvents
-from inferd.engine.kv_events.ledger import MEDIA, RUN_BLOCKS, Removed, Stored
+from inferd.engine.kv_events.ledger import MEDIA, RUN_BLOCKS, Block, Removed, Stored
 from inferd.engine.messages import packed
 from inferd.errors import StartupError
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, CacheGroup
@@ -41,11 +41,17 @@ def as_event(news: Stored | Removed, groups: Sequence[CacheGroup]) -> Event:
         "lora_name": None,
         "kv_cache_spec_kind": _KINDS[group.kind],
     }
-    if first.salt and not first.number:
-        event["extra_keys"] = [[first.salt], *[None] * (len(news.keys) - 1)]
+    if any(extra_keys := list(map(_extra_keys, news.blocks))):
+        event["extra_keys"] = extra_keys
     if isinstance(group, AttentionGroup) and group.window:
         event["kv_cache_spec_sliding_window"] = group.window
     return event
+
+
+def _extra_keys(block: Block) -> list[Any] | None:
+    """What, beside its tokens, tells a block from others."""
+    images: list[Any] = [(mark.digest.hex(), mark.offset) for mark in block.images]
+    return images + ([block.salt] if block.salt and not block.number else []) or None
 
 
 def _hash(key: bytes) -> int:

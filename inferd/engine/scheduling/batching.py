@@ -6,6 +6,7 @@ import numpy as np
 
 from inferd.engine.commands import Chunk, Decode, Masks, Prefill
 from inferd.engine.limits import Limits
+from inferd.engine.messages import ImageSpan
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.pace import Pace, Work
 from inferd.engine.scheduling.publisher import Publisher
@@ -120,7 +121,7 @@ class Batcher:
                 break
             if entry := self._chunk(seq, room, step, more_will_come_free):
                 entries.append(entry)
-                work.add_chunk(start, entry.tokens)
+                work.add_chunk(start, len(step.chunks[-1].tokens))
                 if seq.snapshots.next_tail(start, len(seq.tokens)) > start + room:
                     break
         if not entries:
@@ -129,7 +130,8 @@ class Batcher:
         batch.work = work
         if len(entries) == 1 and work.tokens <= max(limits.short_prefill_sizes, default=0):
             size = self._rider_size(decoding, limits.rider_sizes, limits.max_batched_tokens - work.tokens) or size
-        if size and (riders := self._decode(decoding, size)):
+        has_room = work.tokens + limits.decode_tokens(size) <= limits.max_batched_tokens
+        if size and has_room and (riders := self._decode(decoding, size)):
             assert isinstance(riders.step, Decode)
             step.riders = riders.step
             batch.entries += riders.entries
@@ -167,6 +169,12 @@ class Batcher:
                 end -= end % BLOCK_TOKENS  # The next short chunk can then replay as a graph.
             elif end - start < BLOCK_TOKENS and step.chunks:
                 return None
+        through = end
+        if self._limits.has_mutual_images and (image := seq.images.around(end)):
+            free = self._limits.max_batched_tokens - sum(len(chunk.tokens) for chunk in step.chunks)
+            end, through = _cut_at_image(image, start, end, tail, min(reach, start + free))
+        if not home.images_at_hand.issuperset(seq.images.between(start, through)):
+            return None
 
         entry = Entry(seq, 0)
         if self._cache.state is not None:
@@ -174,26 +182,29 @@ class Batcher:
                 if slot := self._snapshot_slot():
                     entry.snapshots[blocks] = slot
                 elif more_will_come_free or entry.snapshots or step.chunks or self._publisher.is_storing:
-                    end = (blocks - 1) * BLOCK_TOKENS
+                    end = through = (blocks - 1) * BLOCK_TOKENS
                     break
         if end <= start:
             return None
         entry.tokens, entry.samples = end - start, end == len(seq.tokens)
-        self._cache.grow(home, end)
+        self._cache.grow(home, through)
 
         if home.join:
+            home.join.lag = seq.images.lag_at(len(seq.tokens))
             step.joins.append(home.join)
             home.join = None
         step.chunks.append(
             Chunk(
                 row=home.row,
                 start=start,
-                tokens=seq.tokens[start:end].tolist(),
+                tokens=seq.tokens[start:through].tolist(),
                 state_source=home.state_source,
                 state_slot=home.state_slot,
                 snapshots={blocks * BLOCK_TOKENS: slot for blocks, slot in entry.snapshots.items()},
                 samples=entry.samples,
                 scored=seq.tokens[start + 1 : end + 1].tolist() if seq.scores_prompt else [],
+                images=seq.images.of_chunk(start, through),
+                lag=seq.images.lag_at(start),
             )
         )
         if home.state_source != home.state_slot:
@@ -222,6 +233,17 @@ class Batcher:
             wanted += [seq.request.logprobs, seq.request.prompt_logprobs if seq.scores_prompt else None]
         step.top_logprobs = max((count for count in wanted if count is not None), default=None)
         return Batch(step, entries)
+
+
+def _cut_at_image(image: ImageSpan, start: int, end: int, tail: int, limit: int) -> tuple[int, int]:
+    """For a chunk that would end among tokens that see each other: up to where it counts, and up to where it computes.
+
+    A tail within the image stays a chunk's start, so its part of the image is computed twice. `limit` is the most that
+    the step and the pages allow; a chunk that counts for nothing waits for a later step.
+    """
+    if image.end > limit or (start < image.start and end != tail):
+        return max(start, image.start), max(start, image.start)
+    return min(tail, image.end), image.end
 
 
 def _keys_read(decoding: list[Sequence]) -> int:

@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from inferd.engine.messages import Request
+from inferd.engine.scheduling.images import PromptImages
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.models.cache_groups import BLOCK_TOKENS
 
@@ -22,6 +23,7 @@ class Named(NamedTuple):
     keys: list[bytes]
     tokens: bytes
     request: Request
+    images: PromptImages
 
 
 class Used(NamedTuple):
@@ -37,7 +39,7 @@ class Journal:
 
     def named(self, seq: Sequence, start: int, stop: int) -> None:
         tokens = seq.tokens[start * BLOCK_TOKENS : stop * BLOCK_TOKENS].tobytes()
-        self.entries.append(Named(start, seq.parent_key(start), seq.keys[start:stop], tokens, seq.request))
+        self.entries.append(Named(start, seq.parent_key(start), seq.keys[start:stop], tokens, seq.request, seq.images))
 
     def used(self, keys: list[bytes]) -> None:
         self.entries.append(Used(keys))

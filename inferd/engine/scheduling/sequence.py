@@ -8,11 +8,12 @@ import numpy as np
 
 from inferd.engine.commands import Join
 from inferd.engine.messages import HitEnd, Logprobs, Request, packed
+from inferd.engine.scheduling.images import PromptImages
 from inferd.engine.scheduling.origins import Origin
 from inferd.engine.scheduling.snapshots import SnapshotPlan
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammars.matcher import GrammarError, Matcher
-from kvd.client import KEY_BYTES, chain_keys
+from kvd.client import KEY_BYTES
 
 
 class Phase(enum.Enum):
@@ -46,6 +47,8 @@ class Residence:
         self.published_blocks = 0
         self.tainted_block = -1
         """The MTP block whose first entry lacked its hidden state."""
+        self.images_at_hand: set[int] = set()
+        """The indices of the images whose pixels or embeddings rank 0 has for a step."""
 
         self.stored_snapshot = 0
         self.reply_snapshot: tuple[int, int] | None = None
@@ -74,7 +77,10 @@ class Sequence:
     home: Residence
     """Set while it is admitted."""
 
-    def __init__(self, request: Request, root: bytes, matcher: Matcher | None, origin: Origin | None = None) -> None:
+    def __init__(
+        self, request: Request, root: bytes, matcher: Matcher | None, origin: Origin | None = None, tower: str = ""
+    ) -> None:
+        """`tower` is the vision tower's identity."""
         self.request = request
         self.origin = origin or Origin()
         self.matcher = matcher
@@ -86,6 +92,7 @@ class Sequence:
         self.keys: list[bytes] = []
         """One for each whole block of `tokens`. Both only grow, as steps and transfers under way refer to them."""
         self._root = root
+        self.images = PromptImages(request.images, root, tower)
         self.extend_keys()
         self.snapshots = SnapshotPlan(request)
 
@@ -121,7 +128,7 @@ class Sequence:
     def extend_keys(self) -> None:
         known = len(self.keys)
         if len(self.tokens) >= (known + 1) * BLOCK_TOKENS:
-            chain = chain_keys(self.parent_key(known), self.tokens[known * BLOCK_TOKENS :], BLOCK_TOKENS)
+            chain = self.images.chain(self.parent_key(known), self.tokens, known)
             self.keys += [chain[at : at + KEY_BYTES] for at in range(0, len(chain), KEY_BYTES)]
 
     def allowed_tokens(self, drafts: list[int]) -> np.ndarray | None:

@@ -1,0 +1,1 @@
+"""Vision towers, which turn an image into the embeddings of its tokens."""

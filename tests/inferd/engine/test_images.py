@@ -1,0 +1,219 @@
+"""With images too the engine says what transformers says, and what a cache covers never meets the tower again."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from inferd.engine.messages import GivePixels, Sampling
+from kvd import protocol
+from kvd.tenants import tenant_id
+from tests.support import seeing
+from tests.support.engine import DEVICES, running
+from tests.support.forked_ranks import fork_ranks
+from tests.support.seeing import Image, Prompt
+
+WIDE, TALL, SMALL = Image(1, 7, 19), Image(2, 11, 6), Image(3, 1, 2)
+# The first image is longer than Gemma's window. The last block boundary, at 320, lies within the last image.
+CHAT = Prompt(50, WIDE, 2, SMALL, 80, TALL, 9)
+NO_IMAGE_TOKEN = Sampling(logit_bias={seeing.IMAGE_TOKEN: -100})
+
+
+class Viewer:
+    """Stands in for the server, which gives the pixels that the engine asks for."""
+
+    def __init__(self, name, driver):
+        self.name, self.driver, self.prompts, self.asked = name, driver, {}, []
+        driver.engine.on_want_pixels = self.give
+
+    def give(self, wanted):
+        self.asked.append(image := self.prompts[wanted.id].images[wanted.image])
+        self.driver.engine.give_pixels(GivePixels(wanted.id, wanted.image, image.pixels(self.name)))
+
+    def submit(self, prompt, count, **settings):
+        settings = {"images": prompt.spans, "sampling": NO_IMAGE_TOKEN, "logprobs": 3} | settings
+        self.prompts[request_id := self.driver.submit(prompt.tokens, count, **settings)] = prompt
+        return request_id
+
+    def checked(self, request_id, tolerance=1e-3):
+        prompt, reply = self.prompts[request_id], self.driver.replies[request_id]
+        assert reply.finish == "length"
+        expected = seeing.logprobs(self.name, prompt, reply.tokens)[len(prompt.tokens) - 1 : -1]
+        for got, token, row in zip(reply.logprobs, reply.tokens, expected, strict=True):
+            values = torch.tensor([got.chosen, *got.top_values])
+            torch.testing.assert_close(values, row[[token, *got.top_tokens]], atol=tolerance, rtol=0)
+            assert row[token] >= row[: seeing.IMAGE_TOKEN].max() - tolerance
+        return reply
+
+    def ask(self, prompt, count=6, tolerance=1e-3, **settings):
+        """The reply, which is checked against transformers, and the images that the tower was given for it."""
+        self.asked, before = [], self.driver.engine.stats().encoded_images
+        request_id = self.submit(prompt, count, **settings)
+        self.driver.drain()
+        assert self.driver.engine.stats().encoded_images - before == len(self.asked)
+        return self.checked(request_id, tolerance), sorted(self.asked, key=prompt.images.index)
+
+
+def serving(name, kvd=None, **settings):
+    return running(seeing.checkpoint(name), kvd, **{"max_image_tokens": 140} | settings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", seeing.NAMES)
+def test_cold_cached_and_restored_after_a_restart(name, device, kvd):
+    with serving(name, kvd, device=device) as driver:
+        viewer = Viewer(name, driver)
+        driver.poison()
+        for cached, encoded in (({}, CHAT.images), ({"gpu": 320}, [])):
+            reply, asked = viewer.ask(CHAT, 50, cache_salt=device)
+            assert (reply.cached, asked) == (cached, encoded)
+
+    with serving(name, kvd, device=device, max_num_batched_tokens=50) as driver:
+        viewer = Viewer(name, driver)
+        driver.poison()
+        again, asked = viewer.ask(CHAT, 50, cache_salt=device)
+        assert (again.tokens, again.cached, asked) == (reply.tokens, {"ram": 320}, [])
+        # The hit ends in text, which a GPU computes in a padded graph, and a new image follows in the next turn.
+        for more, encoded in (((), []), ((Image(4, 3, 5), 3), [Image(4, 3, 5)])):
+            driver.poison()
+            turn, asked = viewer.ask(Prompt(*CHAT.parts, reply.tokens, *more), cache_salt=device)
+            assert (turn.cached, asked) == ({"ram": 384}, encoded)
+        # An agent has dropped an old screenshot, so no block hits. Steps now end within the images.
+        driver.poison()
+        edited, asked = viewer.ask(Prompt(21, TALL, 1, WIDE, 70), cache_salt=device)
+        assert (edited.cached, asked) == ({}, [])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_beside_other_requests_and_preempted(name, device):
+    prompts = [Prompt(40, TALL, 14), Prompt(125), Prompt(1, SMALL, 60, Image(5, 5, 12), 2)]
+    with serving(name, device=device, max_num_batched_tokens=80) as driver:
+        viewer = Viewer(name, driver)
+        driver.poison()
+        pool = driver.pool("global" if "gemma" in name else "attention")
+        taken = [pool.allocate() for _ in range(pool.available - 8)]
+        ids = [viewer.submit(prompt, 24) for prompt in prompts]
+        driver.run_until(lambda: driver.engine.is_idle)
+        assert driver.engine.stats().preemptions > 0
+        for page in taken:
+            pool.release(page)
+
+        # These decode while a prompt with images is computed, and another leaves before its pixels come.
+        ids += [viewer.submit(prompt, 30) for prompt in prompts[:2]]
+        driver.run_until(lambda: driver.replies[ids[-1]].tokens)
+        driver.engine.on_want_pixels = (wanted := []).append
+        leaver = viewer.submit(Prompt(3, WIDE, 1), 1)
+        driver.run_until(lambda: wanted)
+        driver.engine.stop(leaver, 0)
+        driver.engine.on_want_pixels = viewer.give
+        ids.append(viewer.submit(CHAT, 3))
+        driver.turn()
+        viewer.give(wanted[0])
+        driver.drain()
+        for request_id in ids:
+            viewer.checked(request_id)
+
+        scored, _ = viewer.ask(CHAT, 1, prompt_logprobs=0)
+        expected = seeing.logprobs(name, CHAT)[range(len(CHAT.tokens) - 1), CHAT.tokens[1:]]
+        got = torch.tensor([entry.chosen for entry in scored.prompt_logprobs])
+        torch.testing.assert_close(got, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_only_the_same_image_in_the_same_place_hits(name, kvd):
+    def hit_and_asked(*parts, salt="same"):
+        reply, asked = viewer.ask(Prompt(*parts), 1, cache_salt=salt)
+        return reply.hit_end.known_tokens, asked
+
+    with serving(name, kvd) as driver:
+        viewer = Viewer(name, driver)
+        assert hit_and_asked(70, TALL, 60) == (0, [TALL])
+        assert hit_and_asked(70, TALL, 60) == (192, [])
+        for other in (Image(9, 11, 6), Image(2, 6, 11)):
+            assert hit_and_asked(70, other, 60) == (64, [other])
+        assert hit_and_asked(70, TALL, 60, salt="other") == (0, [TALL])
+        as_text = driver.generate(Prompt(70, TALL, 60).tokens, 1, cache_salt="same")
+        assert as_text.hit_end.known_tokens == 64
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_drafts_follow_the_images_positions(device, kvd):
+    def draft(step):
+        length = int(driver.engine.worker.space.lengths[step.rows[0]])
+        first_drafts[length] = int((drafted := real_draft(step))[0, 0])
+        return drafted
+
+    settings = {"device": device, "num_speculative_tokens": 3, "max_num_batched_tokens": 100}
+    with serving("qwen3_5", kvd, **settings) as driver:
+        real_draft, driver.engine.worker.decoder.draft = driver.engine.worker.decoder.draft, draft
+        for cached in ({}, {"ram": 320}):
+            first_drafts = {}
+            driver.poison()
+            reply, _ = Viewer("qwen3_5", driver).ask(CHAT, 30, cache_salt=f"drafts on {device}")
+            logits = seeing.draft_logits("qwen3_5", CHAT, reply.tokens)
+            gaps = [row.max() - row[first_drafts[at]] for at, row in enumerate(logits, 1) if at in first_drafts]
+            assert reply.cached == cached and len(gaps) > 20 and max(gaps) < 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+def test_two_ranks_write_what_one_reads(name, device, kvd, monkeypatch):
+    if device == "cpu":
+        fork_ranks(monkeypatch)
+    monkeypatch.setenv("INFERD_SHARE_GPU", "1")
+    settings = {"device": device, "num_speculative_tokens": 2 * name.startswith("qwen"), "max_num_batched_tokens": 150}
+    for ranks, expected in ((2, ({}, CHAT.images)), (1, ({"ram": 320}, []))):
+        with serving(name, kvd, tensor_parallel_size=ranks, **settings) as driver:
+            reply, asked = Viewer(name, driver).ask(CHAT, cache_salt=f"ranks on {device}")
+            assert (reply.cached, asked) == expected
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", seeing.WIDE_NAMES)
+def test_bf16_at_real_head_sizes_and_a_repeat_to_the_bit(name, device, kvd):
+    with serving(name, kvd, device=device, dtype="bfloat16", max_num_batched_tokens=1024) as driver:
+        viewer, replies = Viewer(name, driver), []
+        for _ in range(2):
+            driver.poison()
+            replies.append(viewer.ask(CHAT, 4, tolerance=0.15, cache_salt=device)[0])
+    assert replies[1].cached == {"ram": 320} and replies[1].logprobs == replies[0].logprobs
+
+
+def test_a_forgotten_tenants_images_are_encoded_again(daemon):
+    with serving("qwen3_5", daemon.directory) as driver, ThreadPoolExecutor(1) as operator:
+        viewer, prompt = Viewer("qwen3_5", driver), Prompt(3, SMALL, 3)
+        assert [viewer.ask(prompt, 1, cache_salt="alice")[1] for _ in range(2)] == [[SMALL], []]
+        answer = operator.submit(daemon.ask, protocol.EvictTenant(tenant_id("alice")))
+        driver.run_until(answer.done)
+        assert (answer.result().objects, answer.result().engines, answer.result().other_engines) == (1, 1, 0)
+        assert viewer.ask(prompt, 1, cache_salt="alice")[1] == [SMALL]
+
+
+def test_a_tower_in_a_file_of_its_own_changes_the_keys_of_images_alone(tmp_path, kvd):
+    shutil.copy(seeing.checkpoint("qwen3_5") / "config.json", tmp_path)
+    stored = load_file(seeing.checkpoint("qwen3_5") / "model.safetensors")
+    tower = {name: stored.pop(name) for name in list(stored) if "visual" in name}
+    save_file(stored, tmp_path / "model.safetensors")
+    files = dict.fromkeys(stored, "model.safetensors") | dict.fromkeys(tower, "tower.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    prompt = Prompt(70, TALL, 60)
+
+    def known_tokens_without_images(why, **settings):
+        with running(tmp_path, kvd, **settings) as driver:
+            assert driver.engine.info.images is None and why in driver.engine.info.why_no_images
+            return driver.generate(prompt.tokens[:70], 1).hit_end.known_tokens
+
+    assert known_tokens_without_images("missing, first 'tower.safetensors'") == 0
+    for revision, expected in ((0, (64, [TALL])), (0, (192, [])), (1, (64, [TALL]))):
+        save_file(tower, tmp_path / "tower.safetensors", {"revision": str(revision)})
+        with running(tmp_path, kvd) as driver:
+            reply, asked = Viewer("qwen3_5", driver).ask(prompt, 1)
+            assert (reply.hit_end.known_tokens, asked) == expected
+    assert known_tokens_without_images("--language-model-only", language_model_only=True) == 64
+    del tower["model.visual.merger.norm.bias"]
+    save_file(tower, tmp_path / "tower.safetensors")
+    assert known_tokens_without_images("lacks the tensor model.visual.merger.norm.bias") == 64
