@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]
+_TOWER_LAYERS = 27
 
 
 def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, vocabulary: int) -> Config:
@@ -107,9 +108,20 @@ SHAPES: dict[str, Config] = {
 }
 
 
-def config(name: str, layers: int | None = None) -> Config:
+def _tower(settings: Config, layers: int) -> Config:
+    """That of the larger models of each family."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 4304}
+    if settings["model_type"] != "gemma4":
+        return sizes | {"depth": layers, "num_heads": 16, "out_hidden_size": settings["text_config"]["hidden_size"]}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 72}
+    return sizes | heads | {"num_hidden_layers": layers, "standardize": True}
+
+
+def config(name: str, layers: int | None = None, tower: bool = False) -> Config:
     """With `layers`, only the first so many, which launch the same kernels as the whole model."""
     settings = copy.deepcopy(SHAPES[name])
+    if tower:
+        settings["vision_config"] = _tower(settings, min(layers or _TOWER_LAYERS, _TOWER_LAYERS))
     if layers:
         text = settings.get("text_config", settings)
         text["num_hidden_layers"] = layers
@@ -117,11 +129,11 @@ def config(name: str, layers: int | None = None) -> Config:
     return settings
 
 
-def write(name: str, folder: Path | str, layers: int | None = None) -> Path:
+def write(name: str, folder: Path | str, layers: int | None = None, tower: bool = False) -> Path:
     """Makes `folder` a model folder with that shape's config.json, and returns it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config(name, layers), indent=1))
+    (folder / "config.json").write_text(json.dumps(config(name, layers, tower), indent=1))
     return folder
 
 

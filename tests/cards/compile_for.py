@@ -187,7 +187,7 @@ def _cut_layers(text: dict) -> None:
 def run_case(name: str, settings: dict) -> None:
     if name in CASES:
         shape, own_settings = CASES[name]
-        description = shapes.config(shape)
+        description = shapes.config(shape, tower="text_config" in shapes.SHAPES[shape])
     else:
         description, own_settings = msgspec.json.decode(Path(name).read_bytes()), {}
     _cut_layers(description.get("text_config", description))

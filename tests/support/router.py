@@ -7,7 +7,7 @@ TOPIC = "kv@pod@tiny"
 
 
 class Index:
-    """A prefix is named by its salt and its tokens, so that it does not rest on the engine's hashes."""
+    """A prefix is named by its salt, its images and its tokens, so that it does not rest on the engine's hashes."""
 
     def __init__(self):
         self.places = {}
@@ -28,9 +28,13 @@ class Index:
             return
         size, parent = event["block_size"], event["parent_block_hash"]
         assert len(event["token_ids"]) == size * len(event["block_hashes"])
-        prefix = tuple(event.get("extra_keys", [[""]])[0]) if parent is None else self._prefix_of_hash[parent]
+        extra_keys = event.get("extra_keys", [None] * len(event["block_hashes"]))
+        salt = next((key for key in extra_keys[0] or () if isinstance(key, str)), "")
+        prefix = (salt,) if parent is None else self._prefix_of_hash[parent]
         for at, block_hash in enumerate(event["block_hashes"]):
-            prefix = self._prefix_of_hash[block_hash] = (*prefix, *event["token_ids"][at * size : (at + 1) * size])
+            images = [tuple(key) for key in extra_keys[at] or () if isinstance(key, list)]
+            tokens = event["token_ids"][at * size : (at + 1) * size]
+            prefix = self._prefix_of_hash[block_hash] = (*prefix, *images, *tokens)
             assert place not in self.places.setdefault(prefix, set()), "llm-d counts stores, so none may repeat"
             self.places[prefix].add(place)
 

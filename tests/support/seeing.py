@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from inferd.engine.messages import ImageSpan, Pixels
+from inferd.engine.messages import GivePixels, ImageSpan, Pixels, Sampling
 from tests.support import tiny
 
 IMAGE_TOKEN = tiny.VOCAB_SIZE - 1
@@ -210,3 +210,42 @@ def draft_logits(name, prompt, reply):
     rope = [table[:, 1:] for table in seen["position_embeddings"]]
     x = loaded(text.layers[-1], "layers.0")(x @ stored["mtp.fc.weight"].T, position_embeddings=rope)
     return model.lm_head(loaded(text.norm, "norm")(x))[0]
+
+
+class Viewer:
+    """Stands in for the server, which gives the pixels that the engine asks for."""
+
+    def __init__(self, name, driver):
+        self.name, self.driver, self.prompts, self.asked = name, driver, {}, []
+        driver.engine.on_want_pixels = self.give
+
+    def give(self, wanted):
+        self.asked.append(image := self.prompts[wanted.id].images[wanted.image])
+        self.driver.engine.give_pixels(GivePixels(wanted.id, wanted.image, image.pixels(self.name)))
+
+    def submit(self, prompt, count, **settings):
+        settings = {
+            "images": prompt.spans,
+            "sampling": Sampling(logit_bias={IMAGE_TOKEN: -100}),
+            "logprobs": 3,
+        } | settings
+        self.prompts[request_id := self.driver.submit(prompt.tokens, count, **settings)] = prompt
+        return request_id
+
+    def checked(self, request_id, tolerance=1e-3):
+        prompt, reply = self.prompts[request_id], self.driver.replies[request_id]
+        assert reply.finish == "length"
+        expected = logprobs(self.name, prompt, reply.tokens)[len(prompt.tokens) - 1 : -1]
+        for got, token, row in zip(reply.logprobs, reply.tokens, expected, strict=True):
+            values = torch.tensor([got.chosen, *got.top_values])
+            torch.testing.assert_close(values, row[[token, *got.top_tokens]], atol=tolerance, rtol=0)
+            assert row[token] >= row[:IMAGE_TOKEN].max() - tolerance
+        return reply
+
+    def ask(self, prompt, count=6, tolerance=1e-3, **settings):
+        """The reply, which is checked against transformers, and the images that the tower was given for it."""
+        self.asked, before = [], self.driver.engine.stats().encoded_images
+        request_id = self.submit(prompt, count, **settings)
+        self.driver.drain()
+        assert self.driver.engine.stats().encoded_images - before == len(self.asked)
+        return self.checked(request_id, tolerance), sorted(self.asked, key=prompt.images.index)

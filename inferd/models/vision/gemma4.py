@@ -198,4 +198,4 @@ class UnifiedTower(Tower):
     def activation_bytes(self, tokens: int) -> int:
         config, item = self._config, self._dtype.itemsize
         pixels = 3 * config.token_side_pixels**2
-        return tokens * (pixels * (4 + 2 * item) + (3 * config.mm_embed_dim + config.text_size) * item)
+        return tokens * (pixels * (4 + 2 * item) + (4 * config.mm_embed_dim + config.text_size) * item)

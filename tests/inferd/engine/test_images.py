@@ -1,60 +1,31 @@
 """With images too the engine says what transformers says, and what a cache covers never meets the tower again."""
 
+import contextlib
+import itertools
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from inferd.engine.messages import GivePixels, Sampling
+from inferd.config import KvEvents
+from inferd.engine.kv_events.announcer import Announcer
+from inferd.engine.kv_events.wire import Sockets
 from kvd import protocol
 from kvd.tenants import tenant_id
 from tests.support import seeing
 from tests.support.engine import DEVICES, running
 from tests.support.forked_ranks import fork_ranks
-from tests.support.seeing import Image, Prompt
+from tests.support.router import TOPIC, Router
+from tests.support.seeing import Image, Prompt, Viewer
+from tests.support.server import wait_for
 
 WIDE, TALL, SMALL = Image(1, 7, 19), Image(2, 11, 6), Image(3, 1, 2)
 # The first image is longer than Gemma's window. The last block boundary, at 320, lies within the last image.
 CHAT = Prompt(50, WIDE, 2, SMALL, 80, TALL, 9)
-NO_IMAGE_TOKEN = Sampling(logit_bias={seeing.IMAGE_TOKEN: -100})
-
-
-class Viewer:
-    """Stands in for the server, which gives the pixels that the engine asks for."""
-
-    def __init__(self, name, driver):
-        self.name, self.driver, self.prompts, self.asked = name, driver, {}, []
-        driver.engine.on_want_pixels = self.give
-
-    def give(self, wanted):
-        self.asked.append(image := self.prompts[wanted.id].images[wanted.image])
-        self.driver.engine.give_pixels(GivePixels(wanted.id, wanted.image, image.pixels(self.name)))
-
-    def submit(self, prompt, count, **settings):
-        settings = {"images": prompt.spans, "sampling": NO_IMAGE_TOKEN, "logprobs": 3} | settings
-        self.prompts[request_id := self.driver.submit(prompt.tokens, count, **settings)] = prompt
-        return request_id
-
-    def checked(self, request_id, tolerance=1e-3):
-        prompt, reply = self.prompts[request_id], self.driver.replies[request_id]
-        assert reply.finish == "length"
-        expected = seeing.logprobs(self.name, prompt, reply.tokens)[len(prompt.tokens) - 1 : -1]
-        for got, token, row in zip(reply.logprobs, reply.tokens, expected, strict=True):
-            values = torch.tensor([got.chosen, *got.top_values])
-            torch.testing.assert_close(values, row[[token, *got.top_tokens]], atol=tolerance, rtol=0)
-            assert row[token] >= row[: seeing.IMAGE_TOKEN].max() - tolerance
-        return reply
-
-    def ask(self, prompt, count=6, tolerance=1e-3, **settings):
-        """The reply, which is checked against transformers, and the images that the tower was given for it."""
-        self.asked, before = [], self.driver.engine.stats().encoded_images
-        request_id = self.submit(prompt, count, **settings)
-        self.driver.drain()
-        assert self.driver.engine.stats().encoded_images - before == len(self.asked)
-        return self.checked(request_id, tolerance), sorted(self.asked, key=prompt.images.index)
 
 
 def serving(name, kvd=None, **settings):
@@ -217,3 +188,31 @@ def test_a_tower_in_a_file_of_its_own_changes_the_keys_of_images_alone(tmp_path,
     del tower["model.visual.merger.norm.bias"]
     save_file(tower, tmp_path / "tower.safetensors")
     assert known_tokens_without_images("lacks the tensor model.visual.merger.norm.bias") == 64
+
+
+def announced(kvd, endpoint, prompts, blocks):
+    """By their hash, the extra keys of the pages that a new engine reports in kvd."""
+
+    def has_all():
+        router.read()
+        for event in (event for payload in router.payloads for event in msgspec.msgpack.decode(payload)[1]):
+            if (event["type"], event.get("group_idx"), event.get("medium")) == ("BlockStored", 0, "CPU"):
+                found.update(itertools.zip_longest(event["block_hashes"], event.get("extra_keys", ())))
+        return len(found) == blocks
+
+    found = {}
+    with serving("qwen3_5", kvd) as driver, Router(endpoint) as router:
+        sockets, client = Sockets(KvEvents(endpoint=endpoint, topic=TOPIC)), driver.engine.worker.offload.client
+        with contextlib.closing(Announcer(sockets, driver.engine.scheduler, client)):
+            for prompt in prompts:
+                Viewer("qwen3_5", driver).ask(prompt, 1)
+            wait_for(has_all)
+    return found
+
+
+def test_routers_can_tell_images_of_one_size_apart_also_after_a_restart(daemon):
+    prompts = [Prompt(70, Image(seed, 8, 8), 130) for seed in (1, 2)]
+    endpoint = f"ipc://{daemon.directory}-events"
+    first, after_a_restart = (announced(daemon.directory, endpoint, sent, 7) for sent in (prompts, []))
+    marks = [[[prompt.spans[0].digest.hex(), offset]] for prompt in prompts for offset in (6, -58)]
+    assert sorted(filter(None, first.values())) == sorted(marks) and after_a_restart == first

@@ -84,7 +84,7 @@ def test_the_real_header_of_gemma_4_e2b_loads(tmp_path, monkeypatch):
     monkeypatch.setattr("inferd.weights.checkpoint.sha256", lambda *_: "")
     source = source_of(tmp_path, "cuda")
     planned = source.weight_bytes(1)
-    source.load("meta", Shard())
+    assert source.load("meta", Shard()).tower, source.why_no_images
     assert source.weight_bytes(1) == planned
 
 
