@@ -49,6 +49,6 @@ def test_a_first_collective_that_hangs_is_reported(monkeypatch, caplog):
 @pytest.mark.gpu
 def test_nccl_runs_in_a_graph_and_the_process_ends_while_that_lives(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'kernels'}")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'kernels'}", prepend=":")
     result = subprocess.run([sys.executable, "-c", NCCL_ALONE], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0 and "nccl [2.0]" in result.stdout, result.stderr
