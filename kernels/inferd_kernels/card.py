@@ -54,6 +54,20 @@ class Card:
         return 64 if self.capability[0] in (_BLACKWELL, 11) else 128
 
     @property
+    def has_large_fp8_tiles(self) -> bool:
+        """Whether four warps can hold a tile of 128 outputs, as FP8 experts do best with."""
+        return self.capability[0] == _HOPPER
+
+    @property
+    def must_await_products(self) -> bool:
+        """Whether a loop over decoded weights must wait for its products at each step.
+
+        On Hopper, Triton lets them run on while the next step overwrites the registers that they read, and a row
+        is then wrong now and again (github.com/triton-lang/triton/issues/9433).
+        """
+        return self.capability[0] == _HOPPER
+
+    @property
     def scan_stages(self) -> int:
         """Gated DeltaNet's chunks in flight. A third takes Hopper's shared memory."""
         return 3 if self.capability[0] == _HOPPER else 2

@@ -69,6 +69,24 @@ def test_one_row_through_a_narrow_gate_with_the_tiling_that_is_chosen(kind):
     assert relative_error(kernel.product(x, weight, "silu"), reference(x, weight, "silu")) < TOLERANCE[x.dtype]
 
 
+@pytest.mark.parametrize("kind", ["dense", "int4"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_product_split_over_its_inputs_is_right_and_repeatable(kind, activation):
+    weight = random_weight(kind, 80, 1024, dtype=torch.float16, device=DEVICE)
+    x, tiling = columns_among_nan(11, 1024, torch.float16), Tiling(8, 32, 64, splits=3)
+    actual = kernel.launch(x, weight, activation, tiling)
+    assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype]
+    assert torch.equal(actual, kernel.launch(x, weight, activation, tiling))
+
+
+def test_one_accumulator_follows_scales_that_differ_widely_or_are_zero():
+    weight = random_weight("fp8", 32, 512, device=DEVICE, block=(1, 128))
+    weight.scales.mul_(torch.tensor([1e-6, 1, 0, 30])[torch.rand(32, 4).argsort()].to(DEVICE))
+    x = columns_among_nan(8, 512, torch.float16)
+    actual = kernel.launch(x, weight, None, Tiling(8, 32, 128, one_accumulator=True))
+    assert relative_error(actual, reference(x, weight)) < TOLERANCE[x.dtype]
+
+
 def test_patches_of_row_tiles_cover_every_output():
     weight = random_weight("dense", 40, 16, device=DEVICE)
     x = torch.randn(17 * 128 + 5, 16, device=DEVICE)
@@ -105,7 +123,7 @@ def test_every_code_is_decoded_exactly(kind, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "activation"), [(1024, 1024, None), (8448, 1280, "silu"), (257, 384, None)]
+    ("outputs", "inputs", "activation"), [(4096, 2304, None), (8448, 1280, "silu"), (257, 384, None)]
 )
 def test_bfloat16_is_right_and_repeatable_at_every_row_count(kind, outputs, inputs, activation, monkeypatch):
     monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")
@@ -135,7 +153,7 @@ def test_a_long_chunk_through_a_real_model_s_gate(rows, width, inputs, activatio
     ("outputs", "inputs", "block"),
     [(1024, 1024, None), (512, 1280, None), (256, 128, None), (192, 384, (64, 128)), (256, 384, (1, 384))],
 )
-@pytest.mark.parametrize("rows", [65, 1027])
+@pytest.mark.parametrize("rows", [65, 4227])
 def test_fp8_arithmetic_is_close_and_the_switch_turns_it_off(outputs, inputs, block, rows, monkeypatch):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 units")
@@ -181,4 +199,4 @@ def test_warm_up_rows_meet_every_tiling():
             def tilings(counts, layout=layout):
                 return {linear_tiling(layout, rows, torch.bfloat16, torch.device(DEVICE), False) for rows in counts}
 
-            assert tilings([*range(1, 300), 1024, 16384]) == tilings(matmul.WARM_UP_ROWS)
+            assert tilings([*range(1, 300), 1024, 16384]) == tilings([*matmul.WARM_UP_ROWS, 16384])

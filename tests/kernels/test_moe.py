@@ -72,7 +72,7 @@ def test_bfloat16_is_right_repeatable_and_within_its_scratch(kind, shared, hidde
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [300, 3000])
+@pytest.mark.parametrize("tokens", [100, 300, 3000, 5000])
 def test_fp8_arithmetic_is_close(tokens):
     experts = random_experts("fp8", 32, 8, 512, 512, "fp8", device="cuda")
     x, logits = inputs(tokens, experts, torch.bfloat16)

@@ -54,7 +54,8 @@ class BlockFp8(PackedFormat[Fp8]):
 
     def scratch_bytes(self, matrices: Sequence[Matrix], dtype: torch.dtype, tokens: int) -> int:
         # The activations in FP8 with their scales, and the three rows of padding that cuBLAS may need.
-        return 2 * (tokens + 3) * len(matrices[0].columns) + 3 * leading_shape(matrices)[-1] * dtype.itemsize
+        rounded = 2 * (tokens + 3) * len(matrices[0].columns) + 3 * leading_shape(matrices)[-1] * dtype.itemsize
+        return max(rounded, super().scratch_bytes(matrices, dtype, tokens))
 
     def _read(self, values: Tensor, tensors: Tensors, matrix: Matrix, rows: range, dtype: torch.dtype) -> Tensor:
         """Fills `values`, and returns the scales of the blocks that cover them."""

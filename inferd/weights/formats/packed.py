@@ -15,6 +15,7 @@ from torch import Tensor
 from inferd.weights.formats.base import Matrix
 from inferd.weights.tensors import Tensors
 from inferd_kernels.matmul import Weight
+from inferd_kernels.matmul.layout import partial_sums_bytes
 from inferd_kernels.matmul.weights import pack_codes, packed_words
 
 Packed = TypeVar("Packed", bound=Weight)
@@ -45,7 +46,7 @@ class PackedFormat(ABC, Generic[Packed]):
         return self.allocate(matrices, dtype, torch.device("meta")).size_bytes
 
     def scratch_bytes(self, matrices: Sequence[Matrix], dtype: torch.dtype, tokens: int) -> int:
-        return 0
+        return partial_sums_bytes(tokens, leading_shape(matrices)[-1])
 
 
 def leading_shape(matrices: Sequence[Matrix]) -> tuple[int, ...]:

@@ -6,9 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from inferd_kernels.card import card_of
+from inferd_kernels.card import MAX_MULTIPROCESSORS, card_of
 from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, Int4, Int8, Nvfp4, Weight, packing_span
 
+FEW_ROWS = 64
+"""Up to here a product is bound by reading the weight."""
+SPLIT_ROWS = 256
+"""A tile's rows times its splits are at most so many, or its partial sums would outweigh its weights."""
 FP8_GROUP = 128
 """FP8 arithmetic needs scales for blocks of a multiple of so many inputs."""
 
@@ -40,6 +44,17 @@ class Tiling(NamedTuple):
     stages: int = 1
     prefetch_bytes: int = 0
     """How much of each output's weights is fetched into L2 while the previous kernel still runs."""
+    splits: int = 1
+    """Programs that share the same outputs, each with a run of the inputs."""
+    one_accumulator: bool = False
+    """For FP8 arithmetic: half the registers, but the tensor cores' own coarser sums run over the whole row."""
+    awaits_products: bool = False
+    """See `Card.must_await_products`."""
+
+
+def partial_sums_bytes(rows: int, outputs: int) -> int:
+    """An upper bound on what a split product allocates. One with more tiles than this counts is not split."""
+    return 4 * SPLIT_ROWS * 64 * min(-(-rows // FEW_ROWS) * -(-outputs // 64), 4 * MAX_MULTIPROCESSORS)
 
 
 def describe(weight: Weight) -> tuple[tuple[Tensor, Tensor, Tensor], Layout]:

@@ -11,6 +11,9 @@ import triton.language as tl
 
 from inferd_kernels.matmul.decode import decode_e2m1, decode_e4m3, decode_int4
 
+_LEAST_SCALE = tl.constexpr(1e-20)
+"""Stands in for a smaller scale where sums are divided by it. Weights so small add nothing either way."""
+
 
 @triton.constexpr_function
 def _gcd(first: int, second: int, third: int = 0) -> int:
@@ -57,13 +60,14 @@ def _decode(words: tl.tensor, QUARTER: tl.constexpr, LAYOUT: tl.constexpr, DTYPE
 
 @triton.jit
 def prefetch(
-    weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr, BYTES: tl.constexpr
+    weight: tl.tuple, expert: tl.tensor, outputs: tl.tensor, LAYOUT: tl.constexpr, BYTES: tl.constexpr, first: int = 0
 ) -> None:
-    """Asks L2 for the start of these outputs' weights."""
+    """Asks L2 for these outputs' weights, from word `first` on."""
     if BYTES > 0:
         values, _, _ = _locate(weight, expert, outputs, LAYOUT)
         line_words: tl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
-        lines = values[:, None] + tl.minimum(tl.arange(0, BYTES // 128) * line_words, LAYOUT.words - 1)[None, :]
+        words = tl.minimum(first + tl.arange(0, BYTES // 128) * line_words, LAYOUT.words - 1)
+        lines = values[:, None] + words[None, :]
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
@@ -119,6 +123,13 @@ def _beside(values: tl.tensor, scales: tl.tensor, first: tl.tensor, LAYOUT: tl.c
 
 
 @triton.jit
+def first_word(split: tl.tensor, LAYOUT: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    """Of a split's run of each output's words. The runs are whole steps of the loop, and differ by at most one."""
+    steps: tl.constexpr = (LAYOUT.words + TILING.words - 1) // TILING.words
+    return split * steps // TILING.splits * TILING.words
+
+
+@triton.jit
 def tile_product(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -127,18 +138,27 @@ def tile_product(
     expert: tl.tensor,
     outputs: tl.tensor,
     LAYOUT: tl.constexpr,
-    WORDS: tl.constexpr,
+    TILING: tl.constexpr,
+    split: tl.tensor,
 ) -> tl.tensor:
-    """float32 `[outputs, rows]`. `x` points to each row, of which those that are not `live` count as zero.
+    """float32 `[outputs, rows]`, over one split's inputs. Rows of `x` that are not `live` count as zero.
 
-    `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's left operand, since
-    only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
+    `x` points to each row. `x_scales` is None, or points to each row's scale when `x` is FP8. The weight is the dot's
+    left operand, since only that one may come from registers on Hopper, and the right one may be as narrow as 8 rows.
     """
     values, scales, extra = _locate(weight, expert, outputs, LAYOUT)
     dtype: tl.constexpr = x.dtype.element_ty
+    if dtype.is_fp8():  # The tensor cores then read the weights from shared memory.
+        values = values.to(tl.pointer_type(dtype), bitcast=True)
+    WORDS: tl.constexpr = TILING.words
+    # Where one scale covers a whole product, a narrow tile has fewer sums to scale than weights.
+    one_scale: tl.constexpr = LAYOUT.kind != "dense" and LAYOUT.block_inputs % WORDS == 0
+    scales_sums: tl.constexpr = one_scale and (LAYOUT.kind == "fp8" or TILING.rows <= 32)
     in_step = tl.arange(0, WORDS)
     total = tl.zeros((outputs.shape[0], x.shape[0]), tl.float32)
-    for start in range(0, LAYOUT.words, WORDS):
+    unit = tl.full((outputs.shape[0],), 1.0, tl.float32)
+    for start in range(first_word(split, LAYOUT, TILING), first_word(split + 1, LAYOUT, TILING), WORDS):
+        start = tl.multiple_of(start, WORDS)
         words = _load(values[:, None] + (start + in_step)[None, :], (start + in_step)[None, :], LAYOUT.words, WORDS)
         for quarter in tl.static_range(4 if LAYOUT.span else 1):
             first = 4 * start + quarter * WORDS if LAYOUT.span else start
@@ -146,17 +166,25 @@ def tile_product(
             if LAYOUT.inputs % (LAYOUT.span if LAYOUT.span else WORDS):
                 mask &= (first + in_step < LAYOUT.inputs)[:, None]
             inputs = tl.load(x[None, :] + (first + in_step)[:, None], mask, 0.0)
-            if LAYOUT.kind == "fp8" and LAYOUT.block_inputs % WORDS == 0:
-                decoded = words.to(dtype, bitcast=True) if dtype.is_fp8() else decode_e4m3(words, dtype)
+            decoded = words if dtype.is_fp8() else _decode(words, quarter, LAYOUT, dtype)
+            if LAYOUT.kind == "asymmetric int4":
+                decoded -= _beside(decoded, extra, first, LAYOUT)
+            if LAYOUT.kind == "dense":
+                total = tl.dot(decoded, inputs, total, input_precision="ieee")
+            elif TILING.one_accumulator:  # The sums are kept in units of the latest scale.
+                scale = _scales(scales, first, LAYOUT, tl.float32)
+                scale = tl.where(tl.abs(scale) < _LEAST_SCALE, _LEAST_SCALE, scale)
+                total, unit = tl.dot(decoded, inputs, total * (unit / scale)[:, None]), scale
+            elif scales_sums:
                 factors = _scales(scales, first, LAYOUT, tl.float32)[:, None]
                 total += tl.dot(decoded, inputs, input_precision="ieee") * factors
             else:
-                decoded = _decode(words, quarter, LAYOUT, dtype)
-                if LAYOUT.kind == "asymmetric int4":
-                    decoded -= _beside(decoded, extra, first, LAYOUT)
-                if LAYOUT.kind != "dense":
-                    decoded = (decoded * _beside(decoded, scales, first, LAYOUT)).to(decoded.dtype)
+                decoded = (decoded * _beside(decoded, scales, first, LAYOUT)).to(decoded.dtype)
                 total = tl.dot(decoded, inputs, total, input_precision="ieee")
+                if TILING.awaits_products:  # Triton waits for a product before anything else may read its result.
+                    total = tl.inline_asm_elementwise("", "=f,0", [total], dtype=tl.float32, is_pure=False, pack=1)
+    if TILING.one_accumulator:
+        total *= unit[:, None]
     if LAYOUT.kind == "nvfp4":
         total *= tl.load(extra)[:, None]
     if x_scales is not None:

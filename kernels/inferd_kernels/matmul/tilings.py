@@ -1,13 +1,14 @@
-"""The tile sizes for each product, from measurements on an H100 (benchmarks/kernels/matmul.py)."""
+"""The tile sizes for each product, from measurements on an H100 and an H200 (benchmarks/kernels/matmul.py)."""
 
 import torch
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from inferd_kernels.card import card_of
-from inferd_kernels.matmul.layout import FP8_GROUP, Layout, Tiling
+from inferd_kernels.matmul.layout import FEW_ROWS, FP8_GROUP, SPLIT_ROWS, Layout, Tiling
 
-FEW_ROWS = 64
-"""Up to here a product is bound by reading the weight."""
+_PROGRAMS_PER_MULTIPROCESSOR = 5
+"""Decoding packed weights takes long chains of instructions, whose waits only so many programs hide."""
+_LEAST_SPLIT_STEPS = 3
 
 
 def vector_words(layout: Layout, most: int) -> int:
@@ -34,6 +35,7 @@ def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.dev
     row_bytes = (layout.span or tiling.words) * (1 if fp8 else 2)
     card = card_of(device)
     room = card.shared_bytes - 2048
+    tiling = tiling._replace(awaits_products=card.must_await_products)
     if layout.span:
         tiling = tiling._replace(rows=min(tiling.rows, card.most_four_bit_rows))
     if 2 * (weight_bytes + tiling.rows * row_bytes) > room:
@@ -41,11 +43,26 @@ def fitted(tiling: Tiling, layout: Layout, dtype: torch.dtype, device: torch.dev
     return tiling._replace(stages=min(tiling.stages, room // (weight_bytes + tiling.rows * row_bytes)))
 
 
+def leaves_the_card_idle(layout: Layout, rows: int, device: torch.device) -> bool:
+    """Whether tiles of 128 by 128 would occupy less than half of it."""
+    return 2 * cdiv(rows, 128) * cdiv(layout.outputs, 128) < card_of(device).multiprocessors
+
+
+def _split_tiling(layout: Layout, rows: int, device: torch.device) -> Tiling:
+    """For few rows of a packed weight."""
+    tile_rows, words = min(FEW_ROWS, max(8, next_power_of_2(rows))), tile_words(layout, 128)
+    wanted = round(_PROGRAMS_PER_MULTIPROCESSOR * card_of(device).multiprocessors / cdiv(layout.outputs, 64))
+    most = min(SPLIT_ROWS // max(32, tile_rows), cdiv(layout.words, words) // _LEAST_SPLIT_STEPS)
+    splits = max(1, min(wanted, most))
+    return Tiling(tile_rows, 64, words, 4, 2 if layout.span and tile_rows == 8 and splits > 1 else 3, 256, splits)
+
+
 def linear_tiling(
     layout: Layout, rows: int, dtype: torch.dtype, device: torch.device, fp8: bool, gated: bool = False
 ) -> Tiling:
     """With `gated`, a program needs a gate's output and its up output."""
-    if rows == 1:
+    # The tensor cores take over so much of the arithmetic on large 4-bit matrices that they win with one row too.
+    if rows == 1 and not (layout.span and layout.block_inputs >= 64 and layout.outputs >= 4096):
         if layout.outputs < 1024:
             return Tiling(1, 2 if gated else 1, vector_words(layout, 2048), 4, 1, 4096)
         if layout.kind == "fp8" and layout.outputs < 4096:
@@ -53,11 +70,15 @@ def linear_tiling(
         if layout.kind == "dense":
             return Tiling(1, 8, vector_words(layout, 1024), 8, 1, 2048)
         return Tiling(1, 8 if layout.outputs >= 8192 else 4, vector_words(layout, 512 if layout.span else 1024))
-    if rows <= FEW_ROWS:
+    if rows > FEW_ROWS and (layout.kind == "dense" or not leaves_the_card_idle(layout, rows, device)):
+        tiling = Tiling(128, 128, tile_words(layout, 64), 8, 3)
+    elif fp8:
+        tiling = Tiling(64, 64, FP8_GROUP, 4, 4, 1024)
+    elif layout.kind != "dense":
+        tiling = _split_tiling(layout, rows, device)
+    else:
         tile_rows = max(8, next_power_of_2(rows))
         words, stages = (256, 4) if tile_rows <= 16 else (128, 5)
         outputs = 64 if layout.outputs >= 4096 or tile_rows > 16 else 32
-        tiling = Tiling(tile_rows, outputs, tile_words(layout, words), outputs // 16, stages, 1024)
-    else:
-        tiling = Tiling(128, 128, tile_words(layout, 64), 8, 3)
+        tiling = Tiling(tile_rows, outputs, words, outputs // 16, stages, 1024)
     return fitted(tiling, layout, dtype, device, fp8)

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
+from inferd_kernels.matmul.layout import partial_sums_bytes
 from inferd_kernels.moe import plain
 from inferd_kernels.moe.block import Experts, Mlp
 
 __all__ = ["WARM_UP_TOKENS", "Experts", "Mlp", "mixture", "scratch_bytes"]
 
-WARM_UP_TOKENS = (1, 2, 9, 17, 33, 65, 257, 2049)
+WARM_UP_TOKENS = (1, 2, 9, 17, 33, 65, 257, 513, 2049)
 """Running these token counts compiles every kernel that any token count needs."""
 
 
@@ -26,4 +27,5 @@ def scratch_bytes(tokens: int, hidden: int, width: int, count: int, top_k: int, 
     pairs = tokens * (top_k + 1)
     activations = (pairs * (hidden + 3 * width) + tokens * hidden) * item_bytes
     rounded_to_fp8 = 2 * (tokens * hidden + pairs * width)
-    return activations + rounded_to_fp8 + 32 * pairs + 4 * count * (tokens + 1)
+    partial_sums = partial_sums_bytes(tokens, max(hidden, 2 * width))
+    return activations + rounded_to_fp8 + partial_sums + 32 * pairs + 4 * count * (tokens + 1)

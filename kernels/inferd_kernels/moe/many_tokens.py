@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from inferd_kernels.card import card_of
 from inferd_kernels.matmul import Activation, Weight, gated_linear, linear
 from inferd_kernels.matmul.fp8_arithmetic import round_to_fp8
-from inferd_kernels.matmul.layout import Layout, Tiling, allows_fp8_arithmetic, describe
+from inferd_kernels.matmul.layout import FEW_ROWS, FP8_GROUP, Layout, Tiling, allows_fp8_arithmetic, describe
 from inferd_kernels.matmul.product import block_outputs, store_block, tile_product
 from inferd_kernels.matmul.tilings import fitted, tile_words
 from inferd_kernels.moe.block import Experts
@@ -16,6 +17,8 @@ from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
 _FEW_FOR_EACH_EXPERT = 256
 """Up to so many tokens, an expert's pairs fit the narrowest tile and reading the weights is all the cost."""
+_SHORT_ROW = 1024
+"""Over so few inputs, the FP8 tensor cores' own sums are about as exact as bfloat16."""
 _SUM_COLUMNS = 1024
 
 
@@ -52,7 +55,7 @@ def _grouped_kernel(
     rows = pairs // PAIRS_PER_ROW
     outputs = block_outputs(block, LAYOUT, TILING.outputs, ACTIVATION is not None)
     row_scales = None if x_scales is None else x_scales + rows
-    total = tile_product(x + rows * LAYOUT.inputs, row_scales, live, weight, expert, outputs, LAYOUT, TILING.words)
+    total = tile_product(x + rows * LAYOUT.inputs, row_scales, live, weight, expert, outputs, LAYOUT, TILING, 0)
     width: tl.constexpr = LAYOUT.outputs if ACTIVATION is None else LAYOUT.outputs // 2
     store_block(out + pairs * width, live, total, block, LAYOUT, ACTIVATION)
 
@@ -81,9 +84,13 @@ def _sum_kernel(
     tl.store(out + token * WIDTH + columns, total, inside)
 
 
-def _tiling(layout: Layout, tokens: int) -> Tiling:
+def _tiling(layout: Layout, tokens: int, large_fp8_tiles: bool) -> Tiling:
     if tokens <= _FEW_FOR_EACH_EXPERT:
         return Tiling(8 if tokens <= 64 else 16, 64, tile_words(layout, 128), 4, 3)
+    if large_fp8_tiles:
+        if tokens > 4096 and layout.inputs <= _SHORT_ROW:
+            return Tiling(128, 128, FP8_GROUP, 4, 3, one_accumulator=True)
+        return Tiling(32 if tokens <= 512 else 64, 128, FP8_GROUP, 4, 4)
     if tokens <= 2048 or layout.kind == "fp8":
         return Tiling(64, 64, tile_words(layout, 64), 4, 3)
     return Tiling(128, 128, tile_words(layout, 64), 8, 3)
@@ -96,8 +103,9 @@ def _grouped(
     weight, layout = describe(stack)
     count, tokens = members.shape
     pairs = tokens * top_k
-    fp8 = tokens > _FEW_FOR_EACH_EXPERT and allows_fp8_arithmetic(x, layout)
-    tiling = fitted(_tiling(layout, tokens), layout, x.dtype, x.device, fp8)
+    fp8 = tokens > FEW_ROWS and allows_fp8_arithmetic(x, layout)
+    tiling = _tiling(layout, tokens, fp8 and card_of(x.device).has_large_fp8_tiles)
+    tiling = fitted(tiling, layout, x.dtype, x.device, fp8)
     out = x.new_empty(pairs, layout.outputs // (2 if activation else 1))
     x, x_scales = round_to_fp8(x) if fp8 else (x, None)
     tiles = min(pairs, count + pairs // tiling.rows)
