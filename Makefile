@@ -37,9 +37,10 @@ test: venv .venv/format-libraries
 test-cards: venv
 	for card in 80 86 89 90 100 120 121; do $(BIN)/python -m tests.cards.compile_for $$card $(ARGS) || exit 1; done
 
-# Only the tightest fit: the large 4-bit tiles in a B200's tensor memory.
+# The large 4-bit tiles, which barely fit a B200's tensor memory, and the 8-bit ones, which race on Hopper unless they wait.
 test-cards-quick: venv
 	$(BIN)/python -m tests.cards.compile_for 100 122b-gptq --only 'int4.*rows=(64|128)'
+	$(BIN)/python -m tests.cards.compile_for 90 tests/cards/w8a16.json --only 'int8.*rows=128'
 
 # Each way to install, with the real pip and package index.
 test-install: venv

@@ -4,7 +4,8 @@
 
 The engine's own warm-up runs on meta tensors that claim to lie on that GPU, so every tiling, warp count and stage count
 is the product's own choice. Triton compiles each launch down to a cubin, and nothing runs. It prints a line for each
-kernel that fails to compile or to fit, and then exits with 1. cuDNN, cuBLAS and FlashInfer are not checked.
+kernel that fails to compile or to fit, or whose machine code has a known race, and then exits with 1. cuDNN, cuBLAS and
+FlashInfer are not checked.
 """
 
 import argparse
@@ -38,6 +39,7 @@ from inferd.engine.planning import make_plan
 from inferd.models.loading import open_model
 from inferd.models.shard import Shard
 from inferd_kernels.card import SHARED_KIB
+from tests.cards.races import overwritten_operands
 
 ROOT = Path(__file__).resolve().parents[2]
 # Those of a typical card of each capability.
@@ -126,6 +128,8 @@ class Compiler:
             self.fail(f"{label}: needs {shared} bytes of shared memory, and a block has {self.room}")
         elif columns > TENSOR_MEMORY_COLUMNS:
             self.fail(f"{label}: needs {columns} columns of tensor memory")
+        elif "wgmma" in binary.asm["ptx"] and (races := overwritten_operands(_dump(binary.asm["cubin"], "-sass"))):
+            self.fail(f"{label}: overwrites the operand of a running product, as with {min(races)}")
         elif stack > SPILL_BYTES:
             print(f"spills {self.case} {label}: {usage}", flush=True)
         elif self._verbose:
@@ -142,12 +146,15 @@ class Compiler:
         return value.kind, value.span, value.block_inputs % step == 0, value.words % step == 0, value.words > step
 
 
-def _usage(cubin: bytes) -> tuple[int, int]:
+def _dump(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        found = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def _usage(cubin: bytes) -> tuple[int, int]:
+    found = re.search(r"REG:(\d+) STACK:(\d+)", _dump(cubin, "--dump-resource-usage"))
     return (int(found[1]), int(found[2])) if found else (-1, -1)
 
 
