@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor
 
-from inferd_kernels.attention.gpu.blocks import cudnn_scratch_bytes
+from inferd_kernels.attention.gpu.blocks import segmented_scratch_bytes
 from inferd_kernels.attention.gpu.flashinfer import flashinfer_scratch_bytes
 from inferd_kernels.attention.gpu.tiling import triton_scratch_bytes
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
@@ -55,7 +55,7 @@ class PagedAttention:
         """The most GPU memory that an instance takes, kept or transient, beyond q and the output."""
         return (
             triton_scratch_bytes(shape, limits, dtype)
-            + cudnn_scratch_bytes(shape, limits, dtype)
+            + segmented_scratch_bytes(shape, limits, dtype)
             + flashinfer_scratch_bytes(shape, limits)
         )
 

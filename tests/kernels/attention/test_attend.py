@@ -91,7 +91,7 @@ def test_decode_masks_gaps_and_the_first_key(backend):
 
 @interpreted
 def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
-    from inferd_kernels.attention.gpu import cudnn
+    from inferd_kernels.attention.gpu import segmented
 
     shapes = []
 
@@ -99,7 +99,7 @@ def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
         shapes.append((q.shape[2], k.shape[2], causal))
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
 
-    monkeypatch.setattr(cudnn, "_fused_attention", on_the_cpu)
+    monkeypatch.setattr(segmented, "_fused_attention", on_the_cpu)
     monkeypatch.setattr(blocks, "GRAIN", 64)
     monkeypatch.setattr(blocks, "MIN_PAIRS", 0)
     monkeypatch.setattr(blocks, "BLOCK_QUERIES", (64,))
@@ -115,6 +115,23 @@ def test_long_chunks_are_merged_from_blocks_and_segments(monkeypatch):
     assert shapes[5:] == [(128, 128, True)] + 3 * [(128, 64, False)]
 
 
+@interpreted
+def test_wide_heads_go_slab_by_slab_through_two_products(monkeypatch):
+    from inferd_kernels.attention.gpu import wide
+
+    shapes = []
+    monkeypatch.setattr(
+        wide, "_scores", lambda q, k: shapes.append((q.shape[1], k.shape[1])) or q.float() @ k.float().mT
+    )
+    monkeypatch.setattr(wide, "WIDE_ROWS", 128)
+    monkeypatch.setattr(wide, "WIDE_KEYS", 64)
+    for name, value in {"GRAIN": 64, "MIN_PAIRS": 0, "BLOCK_QUERIES": (64,), "SEGMENT_KEYS": (64,)}.items():
+        monkeypatch.setattr(blocks, name, value)
+    sequences = Sequences(AttentionShape(4, 2, 512, 1.0), [128], torch.float16)
+    sequences.check_prefill(sequences.attention("auto"), [64], [64])
+    assert shapes == [(64, 32), (64, 64), (64, 64), (64, 64)]
+
+
 @pytest.mark.parametrize(
     ("start", "length"), [(0, 8192), (8256, 8192), (1000, 1024), (31744, 16384), (24576, 8128), (5, 1)]
 )
@@ -124,7 +141,7 @@ def test_blocks_and_the_rest_cover_a_span_once(start, length):
     assert covered == [(7 + i, start + i) for i in range(length)]
     assert sum(part.length for part in rest) < 2 * blocks.GRAIN
     for block in cut:
-        assert sum(keys for _, keys in blocks.segments(block.start)) == block.start
+        assert sum(keys for _, keys in blocks.segments(AttentionShape(2, 1, 128, 0.1), block.start)) == block.start
 
 
 def test_split_keys_fit_the_slots_that_scratch_counts():

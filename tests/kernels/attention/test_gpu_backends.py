@@ -67,6 +67,13 @@ def test_long_chunks_go_through_cudnn(name, page_dtype):
     assert "cuDNN" in attention.description
 
 
+@pytest.mark.parametrize("page_dtype", [None, FP8])
+def test_long_chunks_of_wide_heads_go_through_cublas(page_dtype):
+    shape, lengths = SHAPES["gemma_global"], [9, 1984 + 2100]
+    attention = check_prefill(shape, "auto", [0, 14336 - 52], lengths, page_dtype=page_dtype, max_tokens=4200)
+    assert "prefill: cuBLAS" in attention.description
+
+
 @pytest.mark.parametrize(("name", "page_dtype"), [("qwen3_5", None), ("qwen3", FP8)])
 def test_a_chunk_a_little_short_of_a_cudnn_block_is_padded(name, page_dtype):
     check_prefill(SHAPES[name], "auto", [14336, 16380], [1984, 4], page_dtype=page_dtype, max_tokens=2048)
@@ -163,7 +170,11 @@ def test_pages_past_4_gib():
 
 @pytest.mark.parametrize(
     ("shape", "count", "start", "length"),
-    [(AttentionShape(32, 2, 256, 1 / 16), 512, 2044, 4), (QWEN3_5, 1, 38912, 2048)],
+    [
+        (AttentionShape(32, 2, 256, 1 / 16), 512, 2044, 4),
+        (QWEN3_5, 1, 38912, 2048),
+        (SHAPES["gemma_global"], 1, 24576, 2048),
+    ],
 )
 def test_the_largest_steps_stay_within_the_computed_scratch(shape, count, start, length):
     sequences = Sequences(shape, [start + length] * count, BF16, "cuda")

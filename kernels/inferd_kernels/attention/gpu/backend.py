@@ -10,9 +10,9 @@ from torch import Tensor
 
 from inferd_kernels.attention.gpu import tiling
 from inferd_kernels.attention.gpu.attend import TritonRun
-from inferd_kernels.attention.gpu.blocks import Span, block_sizes, cut_blocks
-from inferd_kernels.attention.gpu.cudnn import CudnnPrefill
+from inferd_kernels.attention.gpu.blocks import WIDE_HEAD, Span, block_sizes, cut_blocks
 from inferd_kernels.attention.gpu.flashinfer import FlashInferPrefill, UnavailableError
+from inferd_kernels.attention.gpu.segmented import SegmentedPrefill
 from inferd_kernels.attention.gpu.work import decode_work, prefill_work, upload
 from inferd_kernels.attention.gpu.write import PageWriter
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionLimits, AttentionShape, AttentionStep
@@ -36,7 +36,7 @@ class GpuAttention:
         self._shape, self._limits, self._table, self._dtype, self._card = shape, limits, table, dtype, card
         self._layers = (cache.view(torch.uint8) if cache.dtype == torch.float8_e4m3fn else cache).unbind()
         self._flashinfer: FlashInferPrefill | None = None
-        self._cudnn: CudnnPrefill | None = None
+        self._segmented: SegmentedPrefill | None = None
         self._refusals: list[str] = []
         variants = card.flashinfer_variants(shape.head_dim, asked_for=backend != "auto")
         if not variants:
@@ -47,12 +47,12 @@ class GpuAttention:
             except UnavailableError as error:
                 self._refusals.append(f"no FlashInfer ({error})")
         sizes = block_sizes(shape, limits, dtype)
-        if backend == "auto" and card.has_large_tiles and sizes:
-            self._cudnn = CudnnPrefill(shape, card, table, dtype, sizes)
+        if backend == "auto" and sizes and (card.has_large_tiles or shape.head_dim == WIDE_HEAD):
+            self._segmented = SegmentedPrefill(shape, card, table, dtype, sizes)
 
     @property
     def description(self) -> str:
-        prefill = ["cuDNN"] if self._cudnn else []
+        prefill = [self._segmented.library] if self._segmented else []
         prefill += [f"FlashInfer {self._flashinfer.variant}"] if self._flashinfer else []
         return "; ".join([f"prefill: {', '.join([*prefill, 'Triton'])}", "decode: Triton", *self._refusals])
 
@@ -65,14 +65,14 @@ class GpuAttention:
         for tiles, mutual in itertools.product(tilings, {False, self._limits.has_mutual}):
             work = prefill_work(shape, tiles, 2, [span], q.device, eager=True, mutual=mutual)
             TritonRun(shape, self._card, self._table, work).attend(pages, q, None, torch.empty_like(q))
-        if self._cudnn:
+        if self._segmented:
             try:
-                self._cudnn.warm_up(pages)
+                self._segmented.warm_up(pages)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
-                self._cudnn = None
-                self._refusals.append(f"no cuDNN ({str(error).strip().splitlines()[0][:200]})")
+                self._refusals.append(f"no {self._segmented.library} ({str(error).strip().splitlines()[0][:200]})")
+                self._segmented = None
 
     def prefill(
         self,
@@ -117,10 +117,10 @@ class GpuAttention:
         return _GpuStep(self._layers, PageWriter(shape, table, row, start, tokens), runs)
 
     def _prefill_runs(self, spans: list[Span], tables: list[list[int]]) -> list[_Run]:
-        if self._cudnn:
-            blocks, rest = cut_blocks(spans, self._cudnn.sizes)
+        if self._segmented:
+            blocks, rest = cut_blocks(spans, self._segmented.sizes)
             if blocks:
-                runs: list[_Run] = [functools.partial(self._cudnn.attend, block) for block in blocks]
+                runs: list[_Run] = [functools.partial(self._segmented.attend, block) for block in blocks]
                 return [*runs, self._triton(rest)] if rest else runs
         if self._flashinfer and self._fills_the_gpu(spans):
             return [functools.partial(self._flashinfer.attend, spans, tables)]

@@ -1,4 +1,4 @@
-"""Which parts of a prefill step cuDNN takes. It builds a plan for every shape, so only a few shapes are used."""
+"""Which parts of a prefill step go to cuDNN or cuBLAS. cuDNN builds a plan for every shape, so the shapes are few."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ MIN_PAIRS = 16 << 20
 PADDING_SHARE = 8
 # Partial results that one launch merges.
 MERGE_WAYS = 3
+# Heads of this size are beyond cuDNN. Their scores go through memory, so many (token, head) rows and keys at a time.
+WIDE_HEAD, WIDE_ROWS, WIDE_KEYS = 512, 8192, 8192
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,11 @@ class Span:
 
 
 def block_sizes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> list[int]:
-    """The numbers of queries that cuDNN may be given; none if it cannot serve the shape."""
-    if shape.window or shape.head_dim not in (128, 256) or dtype == torch.float32:
+    """The numbers of queries that a block may have; none if the libraries cannot serve the shape."""
+    if shape.window or shape.head_dim not in (128, 256, WIDE_HEAD) or dtype == torch.float32:
         return []
-    fitting = [size for size in BLOCK_QUERIES if size <= min(limits.max_tokens, limits.max_len)]
+    most = min(limits.max_tokens, limits.max_len, GRAIN if shape.head_dim == WIDE_HEAD else BLOCK_QUERIES[0])
+    fitting = [size for size in BLOCK_QUERIES if size <= most]
     return [size for size in fitting if size * (limits.max_len - size // 2) >= MIN_PAIRS]
 
 
@@ -57,19 +60,26 @@ def cut_blocks(spans: list[Span], sizes: list[int]) -> tuple[list[Span], list[Sp
     return blocks, [span for span in rest if span.length]
 
 
-def segments(keys: int) -> list[tuple[int, int]]:
+def segment_sizes(shape: AttentionShape) -> list[int]:
+    return [size for size in SEGMENT_KEYS if size <= WIDE_KEYS or shape.head_dim != WIDE_HEAD]
+
+
+def segments(shape: AttentionShape, keys: int) -> list[tuple[int, int]]:
     """The first `keys` keys, as (first, count)."""
     found, first = [], 0
-    for size in SEGMENT_KEYS:
+    for size in segment_sizes(shape):
         while first + size <= keys:
             found.append((first, size))
             first += size
     return found
 
 
-def cudnn_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> int:
+def segmented_scratch_bytes(shape: AttentionShape, limits: AttentionLimits, dtype: torch.dtype) -> int:
     sizes = block_sizes(shape, limits, dtype)
     if not sizes:
         return 0
-    gathered = 2 * shape.kv_heads * min(limits.max_len, SEGMENT_KEYS[0]) * shape.head_dim * dtype.itemsize
-    return gathered + (MERGE_WAYS + 1) * sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)
+    gathered = 2 * shape.kv_heads * min(limits.max_len, segment_sizes(shape)[0]) * shape.head_dim * dtype.itemsize
+    partial = sizes[0] * shape.query_heads * (shape.head_dim * dtype.itemsize + 4)
+    # Wide heads also hold their scores and shares, and the queries and the output in the order of the KV heads.
+    wide = WIDE_ROWS * WIDE_KEYS * (4 + dtype.itemsize) + 2 * partial if shape.head_dim == WIDE_HEAD else 0
+    return gathered + (MERGE_WAYS + 1) * partial + wide

@@ -1,4 +1,4 @@
-"""Long chunks through cuDNN, which needs contiguous keys and can put a causal mask only on a square.
+"""Long chunks through cuDNN or cuBLAS, which need contiguous keys. cuDNN can put a causal mask only on a square.
 
 A block of queries attends to its own keys causally, and to each segment of the keys before it without a mask. The
 results are merged by their log-sum-exp. Only pages that are written to their end are gathered, so no NaN gets in.
@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from inferd_kernels.attention.gpu.attend import gate_arguments
-from inferd_kernels.attention.gpu.blocks import MERGE_WAYS, SEGMENT_KEYS, Span, segments
+from inferd_kernels.attention.gpu.blocks import MERGE_WAYS, WIDE_HEAD, Span, segment_sizes, segments
 from inferd_kernels.attention.gpu.fp8 import from_page
+from inferd_kernels.attention.gpu.wide import wide_attention
 from inferd_kernels.attention.interface import PAGE_TOKENS, AttentionShape
 from inferd_kernels.card import Card
 
@@ -80,17 +81,18 @@ def _fused_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, False, scale=scale)[:2]
 
 
-class CudnnPrefill:
+class SegmentedPrefill:
     def __init__(self, shape: AttentionShape, card: Card, table: Tensor, dtype: torch.dtype, sizes: list[int]) -> None:
         self._shape, self._card, self._table, self._dtype = shape, card, table, dtype
         self.sizes = sizes
+        self.library = "cuBLAS" if shape.head_dim == WIDE_HEAD else "cuDNN"
 
     def warm_up(self, pages: Tensor) -> None:
         """Builds every plan, over the null row. torch keeps them for the calling thread only."""
         for size in self.sizes:
             q = pages.new_zeros((size, self._shape.query_heads, self._shape.head_dim), dtype=self._dtype)
             self._merge([self._partial(pages, q, 0, 0, size, causal=True)], None, q)
-            for keys in SEGMENT_KEYS:
+            for keys in segment_sizes(self._shape):
                 if keys + size <= self._table.shape[1] * PAGE_TOKENS:
                     self._partial(pages, q, 0, 0, keys, causal=False)
 
@@ -100,7 +102,7 @@ class CudnnPrefill:
         if padding := min(size for size in self.sizes if size >= block.length) - block.length:
             q = torch.cat([q, q.new_zeros(padding, *q.shape[1:])])
         partials = [self._partial(pages, q, block.row, block.start, block.length, causal=True)]
-        for first, keys in segments(block.start):
+        for first, keys in segments(self._shape, block.start):
             if len(partials) == MERGE_WAYS:
                 partials = [self._merge(partials, None, partials[0][0])]
             partials.append(self._partial(pages, q, block.row, first, keys, causal=False))
@@ -113,6 +115,8 @@ class CudnnPrefill:
         grid = (PAGE_TOKENS * dim // _GATHER_ELEMENTS.value, padded // PAGE_TOKENS, 2 * heads)
         first_entry = row * self._table.shape[1] + first // PAGE_TOKENS
         _gather_kernel[grid](pages, self._table, gathered, first_entry, keys // PAGE_TOKENS, dim, self._card.native_fp8)
+        if dim == WIDE_HEAD:
+            return wide_attention(q, gathered[0, 0], gathered[1, 0], causal, self._shape.scale)
         values, logs = _fused_attention(q[None].transpose(1, 2), gathered[0], gathered[1], causal, self._shape.scale)
         return values[0].transpose(0, 1).contiguous(), logs.reshape(q.shape[1], -1).contiguous()
 
