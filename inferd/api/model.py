@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from inferd.api.decoding import check_token_ids
 from inferd.api.defaults import Defaults
+from inferd.images.processing import Processing
 from inferd.text.checkpoint import read_generation
 from inferd.text.errors import InputError
 from inferd.text.markup import Markup
@@ -19,6 +20,8 @@ class TextModel:
     markup: Markup
     tokenizer: Tokenizer | None = None
     template: ChatTemplate | None = None
+    processing: Processing | None = None
+    """Of images."""
 
     @classmethod
     def load(
@@ -28,6 +31,7 @@ class TextModel:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         hf_overrides: dict[str, Any] | None = None,
+        processing: Processing | None = None,
     ) -> Self:
         added_ids = tokenizer.added_ids if tokenizer else {}
         generation, eos_ids = read_generation(model, added_ids, hf_overrides)
@@ -35,8 +39,9 @@ class TextModel:
             eos_ids.add(tokenizer.eos_id)
         source = tokenizer.chat_template if tokenizer else None
         markup = Markup.choose(source or "", added_ids, tool_call_parser, reasoning_parser)
-        template = ChatTemplate(tokenizer, source, markup) if tokenizer and source else None
-        return cls(Defaults(generation), frozenset(eos_ids), markup, tokenizer, template)
+        images = (processing.token_ids, processing.template_writes_frame) if processing else ((), True)
+        template = ChatTemplate(tokenizer, source, markup, *images) if tokenizer and source else None
+        return cls(Defaults(generation), frozenset(eos_ids), markup, tokenizer, template, processing)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

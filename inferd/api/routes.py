@@ -1,11 +1,13 @@
 """What each route does, once the model is loaded."""
 
+import functools
 import time
 from collections.abc import Callable
 
 from aiohttp import web
 
 from inferd.api.core.generation import Generator
+from inferd.api.core.images import ImageReader
 from inferd.api.core.jobs import Job
 from inferd.api.core.prepare import chat_tokens, prepare_chat
 from inferd.api.core.request import ChatRequest
@@ -26,7 +28,7 @@ from inferd.api.dialects.responses.store import Owner, ResponseStore
 from inferd.api.dialects.tokens import DetokenizeBody, TokenizeBody, detokenized, tokenized
 from inferd.api.encoding import encode_in_steps, encoded_response
 from inferd.api.errors import ApiError
-from inferd.api.gate.exchange import Exchange
+from inferd.api.gate.exchange import Exchange, Pending
 from inferd.api.model import TextModel
 from inferd.api.monitoring.metrics import Metrics
 from inferd.api.settings import ServerSettings
@@ -42,34 +44,39 @@ class Routes:
         self._names = settings.model_names
         self.generator = Generator(engine, model.tokenizer, metrics, settings)
         self._responses = ResponseStore()
+        self._images = ImageReader(model, engine.info, settings)
+        self._takes_images = self._images.why_none is None
         self._created = int(time.time())
+        engine.on_forget.append(lambda scope: self._images.forget())
         engine.on_forget.append(self._responses.forget)
         if tokenizer := model.tokenizer:
             engine.on_forget.append(lambda scope: tokenizer.forget())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        def begin(body: ChatBody) -> Reply:
-            return ChatReply(body, self._prepare(read_chat(body)), self._model.need_tokenizer("messages"))
+        def begin(body: ChatBody) -> Reply | Pending[Reply]:
+            return self._begin(
+                read_chat(body), lambda job: ChatReply(body, job, self._model.need_tokenizer("messages"))
+            )
 
-        return await self._generate(request, ChatBody, begin)
+        return await self._generate(request, ChatBody, begin, self._takes_images)
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionBody, self._begin_completion)
+        return await self._generate(request, CompletionBody, self._begin_completion, takes_images=False)
 
     async def responses(self, request: web.Request) -> web.StreamResponse:
-        def begin(body: ResponsesBody) -> Reply:
+        def begin(body: ResponsesBody) -> Reply | Pending[Reply]:
             asked = read_response(body, _owner(body.cache_salt), self._responses)
-            return ResponseReply(asked, self._prepare(asked.chat), self._responses)
+            return self._begin(asked.chat, lambda job: ResponseReply(asked, job, self._responses))
 
-        return await self._generate(request, ResponsesBody, begin)
+        return await self._generate(request, ResponsesBody, begin, self._takes_images)
 
     async def count_response_tokens(self, request: web.Request) -> web.Response:
-        def work(data: bytes) -> Json:
+        def work(data: bytes) -> bytes | Pending[bytes]:
             body = self._read(data, ResponsesBody)
             chat = read_response(body, _owner(body.cache_salt), self._responses).chat
-            return {"object": "response.input_tokens", "input_tokens": len(chat_tokens(chat, self._model))}
+            return self._count(chat, lambda ids: {"object": "response.input_tokens", "input_tokens": len(ids)})
 
-        return await _answer(work)
+        return await self._answer_chat(work)
 
     async def stored_response(self, request: web.Request) -> web.Response:
         owner = _owner(Exchange.current().salt(request.query.get("cache_salt")))
@@ -81,25 +88,25 @@ class Routes:
         return json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
 
     async def messages(self, request: web.Request) -> web.StreamResponse:
-        def begin(body: MessagesBody) -> Reply:
-            try:
-                return MessagesReply(body, self._prepare(read_messages(body)))
-            except TooLongError as error:
-                raise prompt_too_long(error) from None
+        def begin(body: MessagesBody) -> Reply | Pending[Reply]:
+            return self._begin(read_messages(body), lambda job: MessagesReply(body, job))
 
-        return await self._generate(request, MessagesBody, begin)
+        try:
+            return await self._generate(request, MessagesBody, begin, self._takes_images)
+        except TooLongError as error:
+            raise prompt_too_long(error) from None
 
     async def count_message_tokens(self, request: web.Request) -> web.Response:
-        def work(data: bytes) -> Json:
-            return {"input_tokens": len(chat_tokens(read_messages(self._read(data, MessagesBody)), self._model))}
+        def work(data: bytes) -> bytes | Pending[bytes]:
+            return self._count(read_messages(self._read(data, MessagesBody)), lambda ids: {"input_tokens": len(ids)})
 
-        return await _answer(work)
+        return await self._answer_chat(work)
 
     async def render_chat(self, request: web.Request) -> web.Response:
-        def work(data: bytes) -> Json:
-            return {"token_ids": chat_tokens(read_chat(self._read(data, ChatBody)), self._model)}
+        def work(data: bytes) -> bytes | Pending[bytes]:
+            return self._count(read_chat(self._read(data, ChatBody)), lambda ids: {"token_ids": ids})
 
-        return await _answer(work)
+        return await self._answer_chat(work)
 
     async def render_completions(self, request: web.Request) -> web.Response:
         def work(data: bytes) -> list[Json]:
@@ -109,16 +116,17 @@ class Routes:
         return await _answer(work)
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        def work(data: bytes) -> Json:
+        def work(data: bytes) -> bytes | Pending[bytes]:
             body = self._read(data, TokenizeBody)
+            answer = functools.partial(tokenized, body, model=self._model, engine=self._engine.info)
             if body.prompt is None:
-                ids = chat_tokens(read_chat(self._read(data, ChatBody)), self._model)
-            else:
-                special = body.add_special_tokens is not False
-                ids = self._model.encode_for_counting(body.prompt, "prompt", special, body.cache_salt or "")
-            return tokenized(body, ids, self._model, self._engine.info)
+                return self._count(read_chat(self._read(data, ChatBody)), answer)
+            Exchange.current().set_images_aside(0)
+            special = body.add_special_tokens is not False
+            ids = self._model.encode_for_counting(body.prompt, "prompt", special, body.cache_salt or "")
+            return encode_in_steps(answer(ids))
 
-        return await _answer(work)
+        return await self._answer_chat(work)
 
     async def detokenize(self, request: web.Request) -> web.Response:
         def work(data: bytes) -> Json:
@@ -138,12 +146,16 @@ class Routes:
         return web.Response()
 
     async def _generate(
-        self, request: web.Request, kind: type[Body], begin: Callable[[Body], Reply]
+        self,
+        request: web.Request,
+        kind: type[Body],
+        begin: Callable[[Body], Reply | Pending[Reply]],
+        takes_images: bool,
     ) -> web.StreamResponse:
         """The path of every request that generates."""
         exchange = Exchange.current()
         self.generator.check_room(1)
-        reply = await exchange.prepare(lambda data: begin(self._read(data, kind)))
+        reply = await exchange.prepare(lambda data: begin(self._read(data, kind)), takes_images)
         for each in reply.job.requests:
             each.tenant, each.sent_salt = exchange.tenant_label(each.cache_salt), exchange.sent_salt(each.cache_salt)
         return await send(request, reply, self.generator.run(reply.job, reply.usage, exchange))
@@ -153,8 +165,14 @@ class Routes:
         job = prepare_completion(body, prompts, self._model, self._engine.info)
         return CompletionReply(body, prompts, job, self._model.tokenizer)
 
-    def _prepare(self, chat: ChatRequest) -> Job:
-        return prepare_chat(chat, self._model, self._engine.info)
+    def _begin(self, chat: ChatRequest, reply: Callable[[Job], Reply]) -> Reply | Pending[Reply]:
+        return self._images.then(chat, lambda images: reply(prepare_chat(chat, self._model, self._engine.info, images)))
+
+    def _count(self, chat: ChatRequest, answer: Callable[[list[int]], Json]) -> bytes | Pending[bytes]:
+        return self._images.then(chat, lambda images: encode_in_steps(answer(chat_tokens(chat, self._model, images))))
+
+    async def _answer_chat(self, work: Callable[[bytes], bytes | Pending[bytes]]) -> web.Response:
+        return encoded_response(await Exchange.current().prepare(work, self._takes_images))
 
     def _read(self, data: bytes, kind: type[Body]) -> Body:
         body = decode_body(data, kind)

@@ -24,6 +24,7 @@ from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient, EngineDeadError
 from inferd.engine.lifeline import set_log_level
 from inferd.errors import StartupError
+from inferd.images.processing import read_processing
 from inferd.text.tokenizer import Tokenizer
 from inferd.weights.files import ModelFiles
 from kvd.notify import notify, watchdog_interval_s
@@ -90,7 +91,7 @@ async def answering(app: App, listener: socket.socket) -> AsyncIterator[None]:
             accepting.cancel()
             await asyncio.wait([accepting])
             await runner.cleanup()
-            app.commons.workers.close()
+            app.commons.close()
 
 
 async def _load(config: EngineConfig, settings: ServerSettings) -> tuple[EngineClient, TextModel]:
@@ -118,8 +119,13 @@ def _load_text(config: EngineConfig, settings: ServerSettings) -> TextModel:
     tokenizer = None
     if config.tokenizer:
         tokenizer = Tokenizer.load(str(ModelFiles.of_tokenizer(config).with_tokenizer()), settings.chat_template)
-    folder = str(ModelFiles.of_model(config).with_settings())
-    model = TextModel.load(folder, tokenizer, settings.tool_call_parser, settings.reasoning_parser, config.hf_overrides)
+    folder = ModelFiles.of_model(config).with_settings()
+    processing = read_processing(folder, config) if tokenizer else None
+    if processing:
+        processing = processing.changed(None, settings.media_io_kwargs)
+        processing.resized(1, 1)  # Its first call is slow, and would pause every stream.
+    parsers = (settings.tool_call_parser, settings.reasoning_parser)
+    model = TextModel.load(str(folder), tokenizer, *parsers, config.hf_overrides, processing)
     defaults = model.defaults.changed(
         generation_config=settings.generation_config,
         overrides=settings.override_generation_config,

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferd.images.processing import MediaIoKwargs
+
 DEFAULT_MAX_QUEUED = 1024
+DEFAULT_MAX_IMAGES = 999
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,14 @@ class ServerSettings:
     override_generation_config: dict[str, Any] | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None
     seed: int | None = None
+
+    max_images: int = DEFAULT_MAX_IMAGES
+    """In one prompt."""
+    media_io_kwargs: MediaIoKwargs | None = None
+    trust_request_mm_kwargs: bool = False
+    allowed_media_domains: tuple[str, ...] = ()
+    """In lower case, and in ASCII as DNS has them."""
+    allowed_local_media_path: str | None = None
 
     def places(self, max_num_seqs: int) -> int:
         return max_num_seqs + DEFAULT_MAX_QUEUED if self.max_queued is None else self.max_queued

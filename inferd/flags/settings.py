@@ -8,6 +8,7 @@ import click
 
 from inferd.api.settings import Cors, ServerSettings, Tls
 from inferd.config import EngineConfig
+from inferd.images.processing import unused_kwargs
 
 Flags = Mapping[str, Any]
 
@@ -21,7 +22,10 @@ def engine_config(flags: Flags) -> EngineConfig:
         "served_name": (*flags["served_model_name"], model)[0],
         "tokenizer": None if flags["skip_tokenizer_init"] else flags["tokenizer"] or model,
         "kv_offloading_bytes": _offloading_bytes(flags),
+        "language_model_only": flags["language_model_only"] or flags["max_images"] == 0,
     }
+    if unused := unused_kwargs(flags["mm_processor_kwargs"] or {}):
+        click.echo(f"note: no effect from {unused} in --mm-processor-kwargs", err=True)
     if flags["no_enable_prefix_caching"]:
         if flags["kvd_dir"] or special["kv_offloading_bytes"]:
             click.echo("note: kvd is not used, since --no-enable-prefix-caching forbids all reuse", err=True)
@@ -38,6 +42,7 @@ def server_settings(flags: Flags, config: EngineConfig) -> ServerSettings:
         "tls": _tls(flags),
         "cors": Cors(**_same_names(cors, cors), credentials=flags["allow_credentials"]),
         "log_requests": not is_quiet and flags["uvicorn_log_level"] in (None, "debug", "info"),
+        "allowed_media_domains": tuple(filter(None, flags["allowed_media_domains"])),
     }
     _note_unused_overrides(flags["override_generation_config"] or {})
     return ServerSettings(**_same_names(flags, fields) | special)

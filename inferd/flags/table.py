@@ -6,7 +6,7 @@ Each works, is noted or is refused. The value of one that works goes to the fiel
 
 import click
 
-from inferd.api.settings import DEFAULT_MAX_QUEUED
+from inferd.api.settings import DEFAULT_MAX_IMAGES, DEFAULT_MAX_QUEUED
 from inferd.flags import values
 from inferd.flags.rows import Row, noted, refused, works
 from inferd.flags.values import COUNT, SIZE, TOKENS, Named, Parsed
@@ -109,6 +109,36 @@ TABLE: list[Row] = [
         help="Changes them. Its max_new_tokens caps every reply.",
     ),
     works("--seed", type=click.IntRange(0, (1 << 32) - 1), metavar="N", help="Seeds the requests that have no seed."),
+    # Images.
+    works("--language-model-only", is_flag=True, help="Refuse images, and leave the vision tower out of memory."),
+    works(
+        "--limit-mm-per-prompt",
+        "max_images",
+        type=Parsed("json", values.image_count),
+        help=f'{{"image":N}}, where 0 is --language-model-only.  [default: {DEFAULT_MAX_IMAGES}]',
+    ),
+    works(
+        "--mm-processor-kwargs",
+        type=Parsed("json", values.processor_kwargs),
+        help="An image's size: max_soft_tokens for Gemma, min_pixels and max_pixels for Qwen.",
+    ),
+    works(
+        "--media-io-kwargs",
+        type=Parsed("json", values.media_io_kwargs),
+        help='{"image":{"rgba_background_color":[R,G,B]}}  [default: white]',
+    ),
+    works("--trust-request-mm-kwargs", is_flag=True, help="A request may set those two for itself."),
+    works(
+        "--allowed-media-domains",
+        type=Parsed("host", values.host_name),
+        multiple=True,
+        help="Images may be fetched from these hosts.  [default: none]",
+    ),
+    works(
+        "--allowed-local-media-path",
+        type=click.Path(exists=True, file_okay=False),
+        help="file:// addresses may name the images in this folder.",
+    ),
     # The model.
     works("--revision", metavar="NAME", help="A hub model's branch, tag or commit."),
     works("--download-dir", metavar="DIR", help="The cache for the hub's files."),
@@ -179,16 +209,20 @@ TABLE: list[Row] = [
         "--trust-remote-code --code-revision= --model-impl=auto",
     ),
     *noted(
-        "inferd serves text only, and refuses requests with images, sound or video",
-        """--language-model-only --limit-mm-per-prompt= --enable-mm-embeds --media-io-kwargs= --mm-processor-kwargs=
-        --mm-processor-cache-gb= --mm-processor-cache-type= --mm-hasher-algorithm= --mm-shm-cache-max-object-size-mb=
-        --mm-shm-cache-buffer-name= --mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-encoder-attn-dtype=
-        --mm-encoder-fp8-scale-path= --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin=
-        --mm-encoder-fp8-scale-save-every-wrap --interleave-mm-strings --skip-mm-profiling --video-pruning-rate=
-        --video-pruning-method= --mm-tensor-ipc= --mm-processor-device= --mm-ipc-gpu-memory-gb=
-        --mm-device-do-normalize --trust-request-mm-kwargs --allowed-local-media-path= --allowed-media-domains...
-        --disable-chunked-mm-input --encoder-cache-size= --ec-manager-config= --enable-shm-tensor-arena
-        --disable-mm-preprocessor-cache""",
+        "inferd keeps encoded images in kvd, and decodes only those that no cache covers",
+        """--mm-processor-cache-gb= --mm-processor-cache-type= --mm-hasher-algorithm= --mm-shm-cache-max-object-size-mb=
+        --mm-shm-cache-buffer-name= --disable-mm-preprocessor-cache --encoder-cache-size= --ec-manager-config=""",
+    ),
+    *noted(
+        "inferd has one way to put an image into a prompt and through the vision tower",
+        """--mm-encoder-tp-mode= --mm-encoder-attn-backend= --mm-encoder-attn-dtype= --mm-encoder-fp8-scale-path=
+        --mm-encoder-fp8-scale-save-path= --mm-encoder-fp8-scale-save-margin= --mm-encoder-fp8-scale-save-every-wrap
+        --interleave-mm-strings --skip-mm-profiling --mm-tensor-ipc= --mm-processor-device= --mm-ipc-gpu-memory-gb=
+        --mm-device-do-normalize --disable-chunked-mm-input --enable-shm-tensor-arena""",
+    ),
+    *noted(
+        "inferd refuses requests with video, sound or embeddings",
+        "--enable-mm-embeds --video-pruning-rate= --video-pruning-method=",
     ),
     *noted(
         "inferd chooses its own kernels and CUDA graphs",

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import click
 import msgspec
 
 from inferd.config import MAX_SPECULATIVE_TOKENS, KvEvents
+from inferd.images.processing import MediaIoKwargs, ProcessorKwargs
 from kvd.sizes import parse_size
 
 _MAX_TOKENS = (1 << 31) - 1
@@ -134,6 +135,48 @@ def model_name(text: str) -> str:
     if not text.strip():
         raise ValueError("a name cannot be empty")
     return text
+
+
+class _Counted(msgspec.Struct):
+    """vLLM's other fields shape the inputs of its trial run."""
+
+    count: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+
+class _Limits(msgspec.Struct):
+    """Those for video and audio are always 0 here."""
+
+    image: Annotated[int, msgspec.Meta(ge=0)] | _Counted | None = None
+
+
+def image_count(text: str) -> int | None:
+    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):  # As older versions of vLLM took it.
+        text = json.dumps(dict(pair.split("=") for pair in text.split(",")))
+    if unknown := (fields := json_object(text)).keys() - {"image", "video", "audio", "vision_chunk"}:
+        raise ValueError(f'{min(unknown)[:40]!r} is no kind of input. Write it as {{"image": 4}}')
+    limit = msgspec.convert(fields, _Limits, strict=False).image
+    return limit.count if isinstance(limit, _Counted) else limit
+
+
+def processor_kwargs(text: str) -> dict[str, Any]:
+    msgspec.convert(fields := json_object(text), ProcessorKwargs, strict=False)
+    return fields
+
+
+def media_io_kwargs(text: str) -> MediaIoKwargs:
+    kwargs = msgspec.convert(json_object(text), MediaIoKwargs, strict=False)
+    if not (kwargs.image and kwargs.image.rgba_background_color):
+        raise NoEffect("of its settings, inferd has only an image's rgba_background_color")
+    return kwargs
+
+
+def host_name(text: str) -> str:
+    """In the form that an address's host is compared in."""
+    from yarl import URL
+
+    if re.search(r"[/*@,\s]", text) or text.count(":") == 1:
+        raise ValueError(f"{text[:80]!r} is not a host's name. Name each host alone, such as images.example.com")
+    return URL.build(host=text.strip("[]").lower()).raw_host or ""
 
 
 def attention_backend(text: str) -> str:

@@ -5,6 +5,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+IMAGE_SIGN = "\udffe"  # A surrogate, which valid text never has.
+
+
+def image_sign(index: int) -> str:
+    """Stands for one of the conversation's images, within the content of a user's message or a tool's result."""
+    return f"{IMAGE_SIGN}{index}{IMAGE_SIGN}"
 
 
 class Call(Struct, frozen=True):
@@ -43,3 +49,5 @@ class Conversation(Struct, frozen=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     forces_call: bool = False
+    image_tokens: list[int] = []
+    """How many tokens each image takes."""

@@ -51,6 +51,8 @@ def test_a_vllm_command_line_means_the_same_here(capsys):
         num_speculative_tokens=3,
         tensor_parallel_size=2,
         kv_offloading_bytes=1 << 29,
+        language_model_only=True,
+        mm_processor_kwargs={"a": 1},
     )
     assert (settings.model_names, settings.api_keys, settings.port) == (("a_b", "c"), ("k1", "k2"), 1)
     assert (settings.tool_call_parser, settings.reasoning_parser, settings.chat_template) == (
@@ -96,6 +98,14 @@ def test_the_defaults_are_the_engines_and_loopback(monkeypatch):
         ("m --kv-cache-memory-bytes lots", "not a size"),
         ("m --chat-template missing.jinja", "No such file"),
         ("m --api-key ''", "empty key"),
+        ("m --mm-processor-kwargs.max_soft_tokens 300", "Invalid enum value 300 - at `$.max_soft_tokens`"),
+        ("m --mm-processor-kwargs.max_pixels 0", ">= 1 - at `$.max_pixels`"),
+        ("m --limit-mm-per-prompt.images 2", "'images' is no kind of input"),
+        ("m --limit-mm-per-prompt.image=-1", ">= 0 - at `$.image`"),
+        ("m --media-io-kwargs.image.rgba_background_color [0,0,256]", "<= 255"),
+        ("m --allowed-media-domains https://a.example", "not a host's name"),
+        ("m --allowed-media-domains *.a.example", "not a host's name"),
+        ("m --allowed-local-media-path nowhere", "does not exist"),
         ("m --speculative-config {", "not JSON"),
         ("""m --speculative-config '{"method":"mpt"}'""", "unknown method 'mpt'"),
         (
@@ -128,6 +138,20 @@ def test_a_deployments_flags_reach_the_server():
         max_queued=9,
         drain_s=0,
     )
+
+
+def test_the_flags_for_images_reach_the_engine_and_the_server(tmp_path, capsys):
+    config, settings = parsed(
+        """m --mm-processor-kwargs '{"max_soft_tokens": 1120, "fps": 2}' --limit-mm-per-prompt.image 10 """
+        f"--trust-request-mm-kwargs --allowed-local-media-path {tmp_path} --allowed-media-domains A.example "
+        "bücher.example [::1] --media-io-kwargs.image.rgba_background_color [1,2,3]"
+    )
+    assert config.mm_processor_kwargs["max_soft_tokens"] == 1120 and not config.language_model_only
+    assert config.trust_request_mm_kwargs and settings.trust_request_mm_kwargs
+    assert (settings.max_images, settings.allowed_local_media_path) == (10, str(tmp_path))
+    assert settings.allowed_media_domains == ("a.example", "xn--bcher-kva.example", "::1")
+    assert settings.media_io_kwargs.image.rgba_background_color == (1, 2, 3)
+    assert capsys.readouterr().err == "note: no effect from ['fps'] in --mm-processor-kwargs\n"
 
 
 def problems(line):
@@ -181,7 +205,11 @@ def test_values_that_ask_for_nothing_are_accepted_in_silence(capsys):
         ("m --enforce-eager --no-enforce-eager --port 1 --port 2", "m --port 2"),
         ("m --api-key old --api-key=new newer", "m --api-key new newer"),
         ("m --model m --device-memory-utilization .5", "m --gpu-memory-utilization 0.5"),
-        ("m -O3 -cc.mode=0 -cc.cudagraph_capture_sizes+ 1,2 --limit-mm-per-prompt.image 0", "m"),
+        ("m -O3 -cc.mode=0 -cc.cudagraph_capture_sizes+ 1,2", "m"),
+        ("m --limit-mm-per-prompt.image 4", """m --limit-mm-per-prompt '{"image":{"count":4,"width":9},"video":0}'"""),
+        ("m --limit-mm-per-prompt image=4,video=1", "m --limit-mm-per-prompt.image.count 4"),
+        ("m --limit-mm-per-prompt.audio 0 --media-io-kwargs.video.num_frames 8 --allowed-media-domains ''", "m"),
+        ("m --limit-mm-per-prompt.image 0", "m --limit-mm-per-prompt.image 0 --language-model-only"),
         ("m -sc.method mtp --speculative_config.num_speculative_tokens=2", "m --spec-method mtp --spec-tokens 2"),
         ("""m -sc '{"method":"qwen3_5_mtp"}' --spec-tokens 2""", "m --spec-method mtp --spec-tokens 2"),
         ("""m -sc '{"method":"ngram","prompt_lookup_max":4}' --attention-backend FLASH_ATTN""", "m"),

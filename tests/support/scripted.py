@@ -48,12 +48,17 @@ class ScriptedEngine:
         """What each request that was stopped from outside kept."""
         self.running = set()
         self.on_forget = []
+        self.pixels = {}
+        """By their images' digests. Like the real engine, it asks only for those that it lacks."""
 
-    async def generate(self, request):
+    async def generate(self, request, pixels=None):
         self.requests.append(request)
         self.running.add(request.id)
         given, script = 0, self.script
         try:
+            for index, image in enumerate(request.images):
+                if image.digest not in self.pixels:
+                    self.pixels[image.digest] = await pixels(index)
             while True:
                 if script[given] is None:
                     await asyncio.Future()

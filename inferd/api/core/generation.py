@@ -118,7 +118,7 @@ class Generator:
         request = job.requests[index]
         reader = Reader(job, request, self._tokenizer)
         try:
-            async with aclosing(self._engine.generate(request)) as outputs:
+            async with aclosing(self._engine.generate(request, job.pixels)) as outputs:
                 async for output in outputs:
                     if output.finish == "error":
                         timeline.finish = "error"

@@ -11,6 +11,7 @@ import msgspec
 from inferd.api.core.request import AnswerFormat, Options
 from inferd.api.decoding import check_token_ids
 from inferd.api.model import TextModel
+from inferd.engine.client import PixelSource
 from inferd.engine.messages import MAX_STOP_TOKENS, EngineInfo, Request, Sampling, packed
 from inferd.text.errors import InputError, too_long
 from inferd.text.grammars.constraints import answer_rule
@@ -38,6 +39,8 @@ class Job:
     """Computing a prompt takes one step, whose token is then left out."""
     messages_in_block: Callable[[int], list[str]] | None = None
     """For a chat: the places in the request of the messages that reach into the block at this token position."""
+    pixels: PixelSource | None = None
+    """For a chat with images."""
 
 
 def make_job(

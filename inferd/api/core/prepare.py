@@ -1,17 +1,18 @@
 """From a chat request to its prompt, its grammar and the job that generates its reply."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
 from inferd.api.core.billing_line import without_billing_line
+from inferd.api.core.images import PromptImage
 from inferd.api.core.jobs import Job, answer_expression, make_job
 from inferd.api.core.request import ChatRequest, Options
 from inferd.api.model import TextModel
-from inferd.engine.messages import EngineInfo
+from inferd.engine.messages import EngineInfo, ImageSpan
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.conversation import Conversation, Message
 from inferd.text.errors import InputError
@@ -24,15 +25,15 @@ from inferd.text.tokenizer import TokenLimit
 MAX_MARKS = 4
 
 
-def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
+def prepare_chat(request: ChatRequest, model: TextModel, engine: EngineInfo, images: Sequence[PromptImage] = ()) -> Job:
     with _errors_in_its_dialect(request):
-        return _job(without_billing_line(request), model, engine)
+        return _job(without_billing_line(request), model, engine, images)
 
 
-def chat_tokens(request: ChatRequest, model: TextModel) -> list[int]:
+def chat_tokens(request: ChatRequest, model: TextModel, images: Sequence[PromptImage] = ()) -> list[int]:
     """The prompt alone, which may be longer than the model's context."""
     with _errors_in_its_dialect(request):
-        conversation = _conversation(without_billing_line(request), model)
+        conversation = _conversation(without_billing_line(request), model, images)
         return _prompt(conversation, request.options, model, TokenLimit.of_counting("messages")).tokens
 
 
@@ -45,8 +46,8 @@ def _errors_in_its_dialect(request: ChatRequest) -> Iterator[None]:
         raise
 
 
-def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
-    options, conversation = request.options, _conversation(request, model)
+def _job(request: ChatRequest, model: TextModel, engine: EngineInfo, images: Sequence[PromptImage]) -> Job:
+    options, conversation = request.options, _conversation(request, model, images)
     wanted = _constraints(request, model)
     prompt = _prompt(conversation, options, model, TokenLimit.of_context(engine.max_model_len, "messages"))
     model.check_encoded(prompt.tokens, engine.vocab_size, "messages")
@@ -55,6 +56,7 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
         room = engine.max_model_len - len(prompt.tokens)
         options = msgspec.structs.replace(options, max_tokens=min(options.max_tokens, room))
     shared_marks = [mark for mark in prompt.marks if mark <= prompt.shared_end]
+    placed = [(start, images[index]) for index, start in prompt.images]
     job = make_job(
         options,
         model,
@@ -67,10 +69,12 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo) -> Job:
         prompt_only=request.prompt_only,
         resume_points=prompt.resume_points + prompt.marks[len(shared_marks) :],
         shared_points=[*shared_marks, prompt.shared_end],
+        images=[ImageSpan(start, image.rows, image.columns, image.digest) for start, image in placed],
         logprobs=request.logprobs,
         grammar=reply_grammar(model.markup, thinking, wanted),
     )
-    return dataclasses.replace(job, messages_in_block=_block_finder(prompt, request.places))
+    finder = _block_finder(prompt, request.places)
+    return dataclasses.replace(job, messages_in_block=finder, pixels=lambda index: placed[index][1].pixels())
 
 
 def _block_finder(prompt: ChatPrompt, places: list[str]) -> Callable[[int], list[str]]:
@@ -83,7 +87,7 @@ def _block_finder(prompt: ChatPrompt, places: list[str]) -> Callable[[int], list
     return messages_in_block
 
 
-def _conversation(request: ChatRequest, model: TextModel) -> Conversation:
+def _conversation(request: ChatRequest, model: TextModel, images: Sequence[PromptImage]) -> Conversation:
     options, tools = request.options, [offered.tool for offered in request.tools if offered.listed]
     check_depth([offered.tool.as_sent or offered.tool.parameters for offered in request.tools], "tools")
     if options.continue_final_message and options.add_generation_prompt:
@@ -95,6 +99,7 @@ def _conversation(request: ChatRequest, model: TextModel) -> Conversation:
         add_generation_prompt=options.add_generation_prompt is not False and not options.continue_final_message,
         continue_final_message=bool(options.continue_final_message),
         forces_call=request.tool_choice.mode == "required",
+        image_tokens=[image.rows * image.columns for image in images],
     )
 
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from inferd.engine.messages import MAX_LOGIT_BIAS, MAX_STOP_TOKENS
+from inferd.images.sent import SentImage
 from inferd.text.conversation import Message, Tool
 
-TEXT_ONLY = "inferd is text-only"
+TEXT_ONLY = "inferd's replies are text-only"
 
 MAX_STOP_STRINGS = 64
 MAX_MESSAGES = 16384
@@ -78,6 +79,8 @@ class Options(Addressed, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     parallel_tool_calls: bool | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,8 @@ class ChatRequest:
     messages: list[Message]
     places: list[str]
     """Where each message begins in the request, such as `input[3]`."""
+    images: Sequence[SentImage] = ()
+    """The messages have a sign for each."""
     tools: Sequence[OfferedTool] = ()
     tool_choice: ToolChoice = ToolChoice()
     answer_format: AnswerFormat | None = None
@@ -126,3 +131,5 @@ class ChatRequest:
     """It may then exceed what the context has room for."""
     field_names: Mapping[str, str] = field(default_factory=dict)
     """What the dialect calls the fields that the core's errors name."""
+    stored_images: int = 0
+    """So many of the first images come from the server's memory, and not from the body."""

@@ -6,9 +6,10 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextvars import ContextVar
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from aiohttp import web
 
@@ -16,13 +17,15 @@ from inferd.api.errors import ApiError
 from inferd.api.gate import connections
 from inferd.api.gate.access import Caller
 from inferd.api.gate.budget import Budget, Share
-from inferd.api.gate.workers import Workers, lane_of
+from inferd.api.gate.workers import IMAGE_LANES, Workers, lane_of
 from inferd.api.monitoring.timeline import Timeline
+from inferd.images.sent import MAX_IMAGES_BYTES
 from inferd.text.effort import effort
 from inferd.text.errors import InputError
 from kvd.tenants import tenant_label
 
 MAX_BODY_BYTES = 16 << 20
+"""Beside its images."""
 UPLOADS_BYTES = 256 << 20
 HELD_BYTES = 1 << 30
 _VALUE_BYTES = 32
@@ -38,6 +41,13 @@ class _HeavierError(Exception):
     """The work belongs in a slower lane."""
 
 
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """From work that has to wait, and must not keep its thread meanwhile. `wait` gives the rest of the work."""
+
+    wait: Callable[[], Awaitable[Callable[[], T]]]
+
+
 class Commons:
     """What all requests draw on."""
 
@@ -46,6 +56,11 @@ class Commons:
         self.uploads = Budget(UPLOADS_BYTES, "uploads")
         self.held = Budget(HELD_BYTES, "requests and their unsent replies")
         self.workers = Workers()
+        self.image_workers = Workers(IMAGE_LANES)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.image_workers.close()
 
 
 class Exchange:
@@ -65,8 +80,8 @@ class Exchange:
         self._connection = commons.connections.of(request)
         self._scope = asyncio.timeout(None)
         self._ending: ApiError | None = None
-        self._is_over = False
-        self._weight_bytes = 0
+        self._over = threading.Event()
+        self._body_bytes = self._image_bytes = self._weight_bytes = 0
 
     @staticmethod
     def current() -> "Exchange":
@@ -107,7 +122,7 @@ class Exchange:
                 raise
             raise self._ending from None
         finally:
-            self._is_over = True
+            self._over.set()
             _current.reset(token)
             self.held.close()
             self._connection.await_request(in_body=not self._request.content.is_eof())
@@ -116,25 +131,43 @@ class Exchange:
         self._connection.abort()
 
     def end(self, error: ApiError) -> None:
-        if self._ending is None and not self._is_over:
+        if self._ending is None and not self._over.is_set():
             self._ending = error
             self._scope.reschedule(0)
 
-    async def prepare(self, work: Callable[[bytes], T]) -> T:
-        """Reads the body, and has a thread do `work` on it. What comes of it counts as held until the request ends."""
+    async def prepare(self, work: Callable[[bytes], T | Pending[T]], takes_images: bool = False) -> T:
+        """Reads the body, and has a thread do `work` on it. What comes of it counts as held until the request ends.
+
+        With `takes_images` the body may be larger, and `work` must call `set_images_aside`.
+        """
         chunks: list[bytes] = []
         with contextlib.closing(Share(self._commons.uploads, self.end)) as upload, contextlib.ExitStack() as leaving:
             leaving.callback(chunks.clear)  # A refusal's traceback would keep them until the next full collection.
-            self._weight_bytes = await self._read_body(upload, chunks)
-            with effort(abandoned := threading.Event()):
-                leaving.callback(abandoned.set)
+            most_bytes = MAX_IMAGES_BYTES if takes_images else MAX_BODY_BYTES
+            self._weight_bytes = await self._read_body(upload, chunks, most_bytes)
+            self._body_bytes = upload.held_bytes
+            with effort(self._over):
                 while True:
                     with contextlib.suppress(_HeavierError):
                         prepared = await self.workers.run(self._weight_bytes, lambda: work(b"".join(chunks)))
                         break
+            weight_bytes = max(0, self._weight_bytes - self._image_bytes)
             # Bodies with more values than this are refused, or are token ids, which are kept packed.
-            self.held.take(min(self._weight_bytes, 2 * MAX_BODY_BYTES))
-        return prepared
+            self.held.take(min(weight_bytes, 2 * MAX_BODY_BYTES) + self._image_bytes)
+        if not isinstance(prepared, Pending):
+            return prepared
+        with effort(self._over):
+            return await self.workers.run(weight_bytes, await prepared.wait())
+
+    def set_images_aside(self, sent_bytes: int, stored_bytes: int = 0) -> None:
+        """For `work`: so much of the body, and of what `weigh` was told of, is images. The rest has the usual limit."""
+        _check_size(self._body_bytes - sent_bytes, MAX_BODY_BYTES, " beside its images")
+        self._image_bytes = sent_bytes + stored_bytes
+
+    async def work_on_image(self, weight_pixels: int, work: Callable[[], T]) -> T:
+        """It may be called from any task, and the work is abandoned when the request ends."""
+        with effort(self._over):
+            return await self._commons.image_workers.run(weight_pixels, work)
 
     def weigh(self, parts: Iterable[bytes]) -> None:
         """For `work` that is about to decode stored JSON too. If that takes a slower lane, it starts again there."""
@@ -164,9 +197,9 @@ class Exchange:
         await self.write(sliced, body)
         return sliced
 
-    async def _read_body(self, upload: Share, chunks: list[bytes]) -> int:
+    async def _read_body(self, upload: Share, chunks: list[bytes], most_bytes: int) -> int:
         """Fills `chunks`, and gives their weight."""
-        _check_size(self._request.content_length or 0)
+        _check_size(self._request.content_length or 0, most_bytes)
         loop, weight_bytes, due_bytes = asyncio.get_running_loop(), 0, 0
         self._connection.await_upload()
         try:
@@ -177,7 +210,7 @@ class Exchange:
                         patience.reschedule(loop.time() + connections.STALL_S)
                     if not (chunk := await self._request.content.readany()):
                         return weight_bytes
-                    _check_size(upload.held_bytes + len(chunk))
+                    _check_size(upload.held_bytes + len(chunk), most_bytes)
                     upload.take(len(chunk))
                     chunks.append(chunk)
                     weight_bytes += _weight_of(chunk)
@@ -197,6 +230,6 @@ def _weight_of(data: bytes) -> int:
     return len(data) + _VALUE_BYTES * (data.count(b",") + data.count(b"[") + data.count(b"{"))
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", "body_too_large")
+def _check_size(size_bytes: int, most_bytes: int, remark: str = "") -> None:
+    if size_bytes > most_bytes:
+        raise ApiError(413, f"the body is larger than the limit of {most_bytes} bytes{remark}", "body_too_large")

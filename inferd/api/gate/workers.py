@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -13,22 +13,28 @@ T = TypeVar("T")
 LANES = ((64 << 10, 32), (2 << 20, 4), (math.inf, 1))
 """The heaviest work of each lane in bytes, and its threads. Every busy thread takes turns with the loop for the
 interpreter, so heavy work gets few, and lighter work never queues behind it."""
+IMAGE_LANES = ((4 << 20, 4), (16 << 20, 2), (math.inf, 1))
+"""The same for images, in pixels. Pillow leaves the interpreter to the others, and these bound the memory it takes."""
 _REST_FACTOR = 3
 _LONGEST_REST_S = 1.0
 
 
-def lane_of(weight_bytes: int) -> int:
-    return next(lane for lane, (most_bytes, _) in enumerate(LANES) if weight_bytes <= most_bytes)
+Lanes = Sequence[tuple[float, int]]
+
+
+def lane_of(weight_bytes: int, lanes: Lanes = LANES) -> int:
+    return next(lane for lane, (most_bytes, _) in enumerate(lanes) if weight_bytes <= most_bytes)
 
 
 class Workers:
-    def __init__(self) -> None:
-        self._lanes = [ThreadPoolExecutor(threads, "inferd-worker") for _, threads in LANES]
+    def __init__(self, lanes: Lanes = LANES) -> None:
+        self._limits = lanes
+        self._lanes = [ThreadPoolExecutor(threads, "inferd-worker") for _, threads in lanes]
         self._rested_s = 0.0
 
     async def run(self, weight_bytes: int, work: Callable[[], T]) -> T:
         """Work that has not begun when the caller is cancelled never does."""
-        lane = self._lanes[lane_of(weight_bytes)]
+        lane = self._lanes[lane_of(weight_bytes, self._limits)]
         # A cancelled item stays in the lane's queue until its turn, and must not keep a body alive there.
         box = [(contextvars.copy_context(), work)]
 

@@ -26,6 +26,7 @@ _COUNTERS = [
     ("failed_loads", "failed_loads", None, "Loads from kvd that did not arrive whole and valid."),
     ("draft_tokens", "drafted_tokens", None, "Tokens drafted by the MTP head."),
     ("accepted_draft_tokens", "accepted_tokens", None, "Drafted tokens that were accepted."),
+    ("encoded_images", "encoded_images", None, "Images that the vision tower has encoded."),
 ]
 
 

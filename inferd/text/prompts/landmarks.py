@@ -30,14 +30,15 @@ def with_landmarks(messages: Sequence[Message], first: int) -> list[Message]:
         if end and (message.marks or index == first):
             start = len(text) - len(text.lstrip())
             places = {f"mark{index}.{offset}": min(max(offset, start), end) for offset in message.marks}
-            for name, at in sorted((places | {SHARED_END: start} if index == first else places).items(), key=_later):
-                text = text[:at] + landmark(name) + text[at:]
+            text = put_in(text, places | {SHARED_END: start} if index == first else places)
         marked.append(replace(message, content=text))
     return marked
 
 
-def _later(place: tuple[str, int]) -> int:
-    return -place[1]
+def put_in(text: str, offsets: dict[str, int]) -> str:
+    for name, at in sorted(offsets.items(), key=lambda place: -place[1]):
+        text = text[:at] + landmark(name) + text[at:]
+    return text
 
 
 def last_index_in(text: str) -> int | None:

@@ -2,7 +2,8 @@
 
 import time
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
@@ -10,13 +11,14 @@ from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from inferd.errors import StartupError
-from inferd.text.conversation import Conversation, Message, Tool
+from inferd.text.conversation import IMAGE_SIGN, Conversation, Message, Tool
 from inferd.text.effort import Abandoned, current_effort
 from inferd.text.errors import InputError
 from inferd.text.markup import Markup, Thinking
 from inferd.text.prompts import history
 from inferd.text.prompts.declarations import flattened
 from inferd.text.prompts.habits import Habits, Json
+from inferd.text.prompts.images import ImageMarkup, Widened
 from inferd.text.prompts.jinja import compile_template
 from inferd.text.prompts.landmarks import (
     CONTINUE,
@@ -48,6 +50,8 @@ class ChatPrompt:
     """The positions of the messages' marks, rounded down."""
     message_ends: list[int]
     """The position after each message of the conversation."""
+    images: list[tuple[int, int]] = field(default_factory=list)
+    """In the prompt's order: each image's index in the conversation, and the position of its first token."""
 
     def message_at(self, position: int) -> int:
         """The index of the message that a token belongs to. In the generation prompt, the number of messages."""
@@ -57,7 +61,15 @@ class ChatPrompt:
 class ChatTemplate:
     """Safe to use from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str, markup: Markup) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        markup: Markup,
+        image_ids: Sequence[int] = (),
+        writes_frame: bool = True,
+    ) -> None:
+        """`image_ids` are the tokens that open, fill and close an image. A template writes all three, or the second."""
         self._tokenizer, self._control, self._markup = tokenizer, tokenizer.control, markup
         try:
             self._template = compile_template(source)
@@ -65,6 +77,8 @@ class ChatTemplate:
             raise StartupError(f"the chat template does not compile: {error}") from error
         self._reasoning = markup.reasoning if markup.reasoning and markup.reasoning.close in source else None
         self._habits = Habits.of(source, self._try)
+        self._images = ImageMarkup.of(image_ids, writes_frame, tokenizer, self._try) if image_ids else None
+        self.takes_images = self._images is not None
 
         def after_question(variables: Json, add_generation_prompt: bool = True) -> str:
             return self._try([{"role": "user", "content": "@a"}], None, variables, add_generation_prompt).partition(
@@ -83,8 +97,10 @@ class ChatTemplate:
     def prompt(
         self, conversation: Conversation, limit: TokenLimit, cache_salt: str = "", add_special_tokens: bool = False
     ) -> ChatPrompt:
-        text, thinking, question = self._text(conversation)
-        text, offsets = take_out(text)
+        text, thinking, messages = self._text(conversation)
+        images = self._images if conversation.image_tokens else None
+        text, offsets, order = images.placed(text, messages) if images else (*take_out(text), [])
+        question = next((last_index_in(each.content) for each in reversed(messages) if each.role == "user"), None)
         if conversation.continue_final_message and thinking == "over":
             if CONTINUE not in offsets:
                 raise InputError("continue_final_message", "the chat template leaves out the final message")
@@ -100,13 +116,25 @@ class ChatTemplate:
             switch = conversation.variables.get("enable_thinking")
             ends.add(min(length, message_ends[question] + self._tails[None if switch is None else bool(switch)]))
         marks = [places.before(name, self._tokenizer, cache_salt) for name in offsets if name.startswith("mark")]
-        return ChatPrompt(
+        prompt = ChatPrompt(
             encoded.ids,
             thinking or self._markup.thinking_after(text),
             sorted(ends | {max(0, end - self._generation_tokens) for end in ends}),
             self._shared_end(conversation, places, message_ends, cache_salt),
             sorted(mark for mark in marks if mark is not None),
             message_ends,
+        )
+        if images is None:
+            return prompt
+        wide = Widened(prompt.tokens, images.token_id, [conversation.image_tokens[index] for index in order], limit)
+        return ChatPrompt(
+            wide.ids,
+            prompt.thinking,
+            wide.moved(prompt.resume_points),
+            wide.moved([prompt.shared_end])[0],
+            wide.moved(prompt.marks),
+            wide.moved(message_ends),
+            list(zip(order, wide.starts, strict=True)),
         )
 
     def _shared_end(self, conversation: Conversation, places: Places, message_ends: list[int], cache_salt: str) -> int:
@@ -117,8 +145,8 @@ class ChatTemplate:
         position = places.before(SHARED_END, self._tokenizer, cache_salt)
         return position or (message_ends[systems - 1] if systems else 0)
 
-    def _text(self, conversation: Conversation) -> tuple[str, Thinking | None, int | None]:
-        """The prompt with its landmarks and escapes, where a continued reply begins, and the last question's index."""
+    def _text(self, conversation: Conversation) -> tuple[str, Thinking | None, list[Message]]:
+        """The prompt with its landmarks and escapes, where a continued reply begins, and the messages as mended."""
         messages, is_open = history.with_read_arguments(conversation.messages), False
         continues, variables = conversation.continue_final_message, conversation.variables
         if syntax := self._reasoning:
@@ -136,12 +164,11 @@ class ChatTemplate:
         if not self._habits.knows_calls:
             messages = history.with_tools_as_text(messages, tools if conversation.forces_call else [])
         text = self._fill(messages, tools, variables, conversation.add_generation_prompt or is_open)
-        question = next((last_index_in(each.content) for each in reversed(messages) if each.role == "user"), None)
         if syntax and is_open:
             # This is the prompt that the model had when it wrote that reasoning.
             opening = "" if self._markup.thinking_after(text) == "open" else f"{syntax.open}{syntax.label}\n"
-            return text + opening + self._control.escape(reasoning), "resumed" if reasoning else "open", question
-        return text, "over" if continues else None, question
+            return text + opening + self._control.escape(reasoning), "resumed" if reasoning else "open", messages
+        return text, "over" if continues else None, messages
 
     def _fill(self, messages: list[Message], tools: list[Json], variables: Json, add_generation_prompt: bool) -> str:
         """Gives the template what users wrote, escaped."""
@@ -164,6 +191,8 @@ class ChatTemplate:
     def _written(self, given: Message) -> Json:
         escape = self._control.escape
         message: Json = {"role": given.role, "content": escape(given.content)}
+        if self._images and IMAGE_SIGN in given.content:
+            message["content"] = self._images.content(given.role, message["content"])
         if given.reasoning is not None:
             message["reasoning"] = message["reasoning_content"] = escape(given.reasoning)
         if given.name is not None:

@@ -37,8 +37,8 @@ class Prompter:
     def __getattr__(self, name):
         return getattr(self._engine, name)
 
-    def generate(self, request):
-        return self._engine.generate(msgspec.structs.replace(request, grammar=self.lines[request.cache_salt]))
+    def generate(self, request, pixels):
+        return self._engine.generate(msgspec.structs.replace(request, grammar=self.lines[request.cache_salt]), pixels)
 
 
 class Conversation:

@@ -51,10 +51,10 @@ HARMLESS = {
     "ask for more to be said about the answer": """diagnostics enable_response_messages return_mm_kwargs
         return_prompt_text return_token_offsets return_weight_versions routed_experts_prompt_start stream_options""",
     "matter only beside something that is refused": """background_options image length_penalty max_tool_calls
-        media_io_kwargs mm_payload mm_processor_kwargs truncation_side""",
+        mm_payload truncation_side""",
     "gives an error in place of a shortened prompt": "truncation",
     "is for tokenizers that put spaces between tokens, and ours never do": "spaces_between_special_tokens",
-    "has tests of its own": "store",
+    "have tests of their own": "media_io_kwargs mm_processor_kwargs store",
 }
 USER, FORMAT = {"role": "user", "content": "Go."}, {"type": "json_schema", "schema": {"type": "integer"}}
 TOOLS = {

@@ -206,13 +206,13 @@ def test_an_engine_error_fails_the_stream(server, client):
 
 
 def test_a_bad_request_names_its_field_in_this_dialect(client):
-    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "data:;base64,"}]}
     broken = {"type": "json_schema", "name": "s", "schema": {"type": "nope"}, "strict": True}
     for fields, param, cause in [
         ({"input": []}, "input", "required"),
         ({"input": "word " * 5000}, "input", "maximum context length is 4096"),
         ({"max_output_tokens": 5000}, "max_output_tokens", "maximum context length is 4096"),
-        ({"input": [image]}, "input[0].content[0]", "text-only"),
+        ({"input": [image]}, "input[0].content[0]", "only text"),
         ({"input": [{"role": "robot", "content": ""}]}, "input[0].role", "robot"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0].type", "compaction"),
         ({"input": [{"type": "item_reference", "id": "msg_1_²"}]}, "input[0].id", "not stored"),

@@ -17,7 +17,7 @@ from inferd.api.core.request import (
 )
 from inferd.api.decoding import convert
 from inferd.api.dialects.choices import Alternatives, ChoicesBody
-from inferd.api.dialects.transcript import ContentPart, Draft, finished, text_parts
+from inferd.api.dialects.transcript import ContentPart, Draft, finished, read_parts
 from inferd.text.conversation import Call, Role, Tool
 from inferd.text.errors import InputError
 
@@ -101,7 +101,7 @@ def read_chat(body: ChatBody) -> ChatRequest:
 def _message(given: ChatMessage, place: str) -> Draft:
     if given.content is None and given.role not in ("assistant", "tool"):
         raise InputError(f"{place}.content", "this field is required")
-    parts = text_parts(given.content or "", f"{place}.content")
+    parts = read_parts(given.content or "", f"{place}.content")
     calls = [Call(call.function.name, call.function.arguments or {}, call.id) for call in given.tool_calls or ()]
     reasoning = given.reasoning_content or given.reasoning
     thoughts = [] if reasoning is None else [reasoning]

@@ -18,6 +18,16 @@ class TextBlock(Markable):
     text: str
 
 
+class ImageSource(Struct):
+    type: str
+    data: str | None = None
+    url: str | None = None
+
+
+class ImageBlock(Markable):
+    source: ImageSource
+
+
 class ThinkingBlock(Struct):
     thinking: str = ""
     signature: str | None = None

@@ -5,12 +5,14 @@ from typing import Any
 
 import msgspec
 
-from inferd.api.core.request import TEXT_ONLY, AnswerFormat, ChatRequest
+from inferd.api.core.request import AnswerFormat, ChatRequest
 from inferd.api.decoding import convert
 from inferd.api.dialects.messages.body import (
     Content,
     ContextEdit,
     Document,
+    ImageBlock,
+    ImageSource,
     MessagesBody,
     SearchResult,
     TextBlock,
@@ -22,7 +24,8 @@ from inferd.api.dialects.messages.body import (
     Turn,
 )
 from inferd.api.dialects.messages.tools import Toolbox
-from inferd.api.dialects.transcript import Draft, Part, finished, unpack_reasoning
+from inferd.api.dialects.transcript import TEXT_AND_IMAGES, Draft, Part, finished, unpack_reasoning
+from inferd.images.sent import SentImage
 from inferd.text.conversation import Call
 from inferd.text.errors import InputError
 from inferd.text.nesting import check_depth
@@ -37,12 +40,12 @@ def read_messages(body: MessagesBody) -> ChatRequest:
         _apply(edit, drafts, f"context_management.edits[{index}]")
     # A last message of the assistant is the beginning of the reply.
     prefilled = bool(drafts) and drafts[-1].role == "assistant" and not drafts[-1].calls
-    if prefilled and not any(part.text for part in drafts[-1].parts):
+    if prefilled and not any(part.text or part.image for part in drafts[-1].parts):
         prefilled = False
         drafts.pop()
     if not drafts:
         raise InputError("messages", "they have no content")
-    messages, places = finished(drafts)
+    messages, places, images = finished(drafts)
     if tools.marked:
         # Most templates write the tools before the first message's text.
         messages[0] = msgspec.structs.replace(messages[0], marks=(0, *messages[0].marks))
@@ -50,6 +53,7 @@ def read_messages(body: MessagesBody) -> ChatRequest:
         _options(body, prefilled),
         messages,
         places,
+        images,
         tools.offered(),
         tools.choice(body.tool_choice),
         _answer_format(body),
@@ -116,10 +120,10 @@ class _History:
 
     def _user(self, turn: Turn, place: str) -> None:
         """Results come first, since templates expect them right after their calls."""
-        parts, drafts_before = [], len(self._drafts)
+        parts, drafts_before = list[Part](), len(self._drafts)
         for block, at in _blocks(turn.content, f"{place}.content"):
             if block.get("type") != "tool_result":
-                parts.append(self._part(block, at))
+                parts += self._block(block, at)
                 continue
             result = convert(block, ToolResult, at)
             draft = Draft("tool", place, self._parts(result.content or "", f"{at}.content"), call_id=result.tool_use_id)
@@ -145,36 +149,52 @@ class _History:
                 draft.calls.append(Call(use.name, use.input or {}, use.id))
                 draft.marked |= use.cache_control is not None
             elif block.get("type") != "redacted_thinking":
-                draft.parts.append(self._part(block, at))
+                draft.parts += self._block(block, at)
 
     def _parts(self, content: Content, place: str) -> list[Part]:
-        return [self._part(block, at) for block, at in _blocks(content, place)]
+        return [part for block, at in _blocks(content, place) for part in self._block(block, at)]
 
-    def _part(self, block: dict[str, Any], place: str) -> Part:
-        texts: list[str | None]
+    def _block(self, block: dict[str, Any], place: str) -> list[Part]:
+        """One part, unless it is a document with several."""
         match block.get("type"):
             case "text":
-                texts = [convert(block, TextBlock, place).text]
+                parts = _texts(convert(block, TextBlock, place).text)
+            case "image":
+                parts = [Part("", image=_image(convert(block, ImageBlock, place).source, place))]
             case "document":
                 check_depth(block, place)
-                texts = self._document(convert(block, Document, place), place)
+                parts = self._document(convert(block, Document, place), place)
             case "search_result":
                 found = convert(block, SearchResult, place)
-                texts = [found.title, found.source, *(passage.text for passage in found.content)]
+                parts = _texts(found.title, found.source, *(passage.text for passage in found.content))
             case "tool_reference":
-                texts = [self._tools.load(convert(block, ToolReference, place).tool_name).text]
+                parts = _texts(self._tools.load(convert(block, ToolReference, place).tool_name).text)
             case "tool_addition" | "tool_removal":
-                texts = [self._tools.change(convert(block, ToolChange, place), place).text]
+                parts = _texts(self._tools.change(convert(block, ToolChange, place), place).text)
             case kind:
-                raise InputError(place, f"{TEXT_ONLY}, and cannot take a block of type {str(kind)[:40]!r} here")
-        return Part("\n".join(filter(None, texts)), block.get("cache_control") is not None)
+                raise InputError(place, f"{TEXT_AND_IMAGES}, and not a block of type {str(kind)[:40]!r} here")
+        *first, last = parts or [Part("")]
+        return [*first, last._replace(marked=block.get("cache_control") is not None)]
 
-    def _document(self, document: Document, place: str) -> list[str | None]:
+    def _document(self, document: Document, place: str) -> list[Part]:
         source = document.source
         if source.type not in ("text", "content"):
-            raise InputError(f"{place}.source", f"{TEXT_ONLY}, and cannot take a source of type {source.type[:40]!r}")
+            raise InputError(f"{place}.source", f"{TEXT_AND_IMAGES}, and not a source of type {source.type[:40]!r}")
         parts = self._parts(source.content or source.data or "", f"{place}.source.content")
-        return [document.title, document.context, *(part.text for part in parts)]
+        inner = [part._replace(marked=False) for part in parts if part.text or part.image]
+        return _texts(document.title, document.context) + inner
+
+
+def _texts(*texts: str | None) -> list[Part]:
+    return [Part(text) for text in texts if text]
+
+
+def _image(source: ImageSource, place: str) -> SentImage:
+    if source.type == "base64" and source.data is not None:
+        return SentImage(place, source.data, base64_start=0)
+    if source.type == "url" and source.url is not None:
+        return SentImage.of_url(source.url, place)
+    raise InputError(f"{place}.source", "it needs the type base64 with data, or url with url; inferd keeps no files")
 
 
 def _blocks(content: Content, place: str) -> Iterator[tuple[dict[str, Any], str]]:

@@ -18,8 +18,9 @@ from inferd.api.dialects.responses.body import (
 )
 from inferd.api.dialects.responses.store import MAX_HISTORY_BYTES, Owner, ResponseStore
 from inferd.api.dialects.responses.tools import CUSTOM_ARGUMENT, Toolbox, function_name, tool_choice
-from inferd.api.dialects.transcript import Draft, Part, finished, text_parts, unpack_reasoning
+from inferd.api.dialects.transcript import Draft, Part, finished, read_parts, unpack_reasoning
 from inferd.api.gate.exchange import Exchange
+from inferd.images.sent import MAX_IMAGES_BYTES
 from inferd.text.conversation import Call, Role
 from inferd.text.errors import InputError
 from inferd.text.nesting import check_depth
@@ -43,9 +44,9 @@ def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> Re
         raise InputError(field, "inferd gives logprobs in /v1/chat/completions, but not here")
     earlier = store.history(owner, body.previous_response_id) if body.previous_response_id else []
     own = _own_items(body, owner, store)
-    if len(earlier) + len(own) > MAX_MESSAGES or sum(map(len, earlier + own)) > MAX_HISTORY_BYTES:
-        limits = f"{MAX_MESSAGES} items and {MAX_HISTORY_BYTES} bytes"
-        raise InputError("input", f"with the stored items that it refers to, it may have at most {limits}")
+    size_bytes = sum(map(len, earlier + own))
+    if len(earlier) + len(own) > MAX_MESSAGES or size_bytes > MAX_IMAGES_BYTES:
+        raise _history_too_large()
     if exchange := Exchange.find():
         exchange.weigh(earlier + own)
 
@@ -53,20 +54,32 @@ def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> Re
     history = _History(tools, body.instructions)
     for item in earlier:
         history.add(item, "previous_response_id")
+    stored_images = sum(part.image is not None for draft in history.drafts for part in draft.parts)
     for index, item in enumerate(own):
         history.add(item, "input" if isinstance(body.input, str) else f"input[{index}]")
     if not history.drafts:
         raise InputError("input", "this field is required")
+    messages, places, images = finished(history.drafts)
+    if size_bytes - sum(len(image.text) for image in images) > MAX_HISTORY_BYTES:
+        raise _history_too_large()
     chat = ChatRequest(
         _options(body),
-        *finished(history.drafts),
+        messages,
+        places,
+        images,
         tools.offered(),
         tool_choice(body.tool_choice),
         _answer_format(body),
         prompt_only=bool(body.prompt_cache_options and body.prompt_cache_options.prewarm),
         field_names=_FIELD_NAMES,
+        stored_images=stored_images,
     )
     return ResponseRequest(body, owner, chat, tools, own)
+
+
+def _history_too_large() -> InputError:
+    limits = f"{MAX_MESSAGES} items and {MAX_HISTORY_BYTES} bytes, or {MAX_IMAGES_BYTES} with its images"
+    return InputError("input", f"with the stored items that it refers to, it may have at most {limits}")
 
 
 def _own_items(body: ResponsesBody, owner: Owner, store: ResponseStore) -> list[bytes]:
@@ -127,7 +140,7 @@ class _History:
                 self._reply(place).calls.append(Call(function_name(past.name, past.namespace), arguments, past.call_id))
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(item, ResultItem, place)
-                parts = text_parts(result.output or "", f"{place}.output")
+                parts = read_parts(result.output or "", f"{place}.output")
                 self.drafts.append(Draft("tool", place, parts, call_id=result.call_id))
             case "tool_search_output" | "additional_tools" as kind:
                 found = convert(item, ToolsItem, place)
@@ -138,7 +151,7 @@ class _History:
                 raise InputError(f"{place}.type", f"inferd cannot take an item of type {str(kind)[:40]!r}")
 
     def _message(self, message: MessageItem, place: str) -> None:
-        parts, last = text_parts(message.content, f"{place}.content"), self._last_reply()
+        parts, last = read_parts(message.content, f"{place}.content"), self._last_reply()
         if message.role == "assistant" and last and (last.calls or not last.parts):
             last.parts += parts
         else:

@@ -17,6 +17,7 @@ from kvd.tenants import NO_TENANT
 
 STORE_BYTES = 256 << 20
 MAX_HISTORY_BYTES = 16 << 20
+"""Beside its images."""
 _ENTRY_BYTES = 1024  # What an entry, and an item within it, cost beside their JSON.
 _ITEM_BYTES = 64
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]+)_([0-9]{1,9})")
