@@ -1,8 +1,9 @@
 """Rank 0's images: for each that a prompt is about to compute, its embeddings from kvd, or else its pixels."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +16,11 @@ from inferd.engine.planning import Plan
 from inferd.engine.scheduling.sequence import Phase, Residence, Sequence
 from inferd.models.vision.tower import Tower
 
+LOAD_PATIENCE_S = 2.0
+"""An image that kvd has not brought by then is encoded again."""
+_MAX_STORES = 64
+"""While so many wait for kvd, further images are not stored."""
+
 
 @dataclass(eq=False)
 class _Image:
@@ -23,6 +29,7 @@ class _Image:
     index: int
     load: Future[Tensor | None] | None
     """While it is not yet known whether kvd has it."""
+    since_s: float = field(default_factory=time.monotonic)
     pixels: Pixels | None = None
     embeddings: Tensor | None = None
     """In host memory, and of its last tokens only if a hit covers the others."""
@@ -70,8 +77,9 @@ class Gallery:
         self._advance_stores(wait=False)
         arrived = False
         for image in self._images.values():
-            if image.load and image.load.done():
-                image.embeddings, image.load = image.load.result(), None
+            if (load := image.load) and (load.done() or time.monotonic() > image.since_s + LOAD_PATIENCE_S):
+                image.embeddings, image.load = load.result() if load.done() else None, None
+                load.cancel()
                 if image.embeddings is None:
                     ask(WantPixels(image.seq.request.id, image.index))
                 else:
@@ -122,7 +130,7 @@ class Gallery:
             on_host = torch.empty(embeddings.shape, dtype=embeddings.dtype, pin_memory=True)
             embeddings, event = on_host.copy_(embeddings, non_blocking=True), torch.cuda.Event()
             event.record()
-        if self._store:
+        if self._store and len(self._stores) < _MAX_STORES:
             self._copies.append((image, event))
             image.seq.stores_under_way += 1
         return embeddings

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from inferd.config import KvEvents
+from inferd.engine.execution import gallery
 from inferd.engine.kv_events.announcer import Announcer
 from inferd.engine.kv_events.wire import Sockets
 from kvd import protocol
@@ -154,13 +155,16 @@ def test_bf16_at_real_head_sizes_and_a_repeat_to_the_bit(name, device, kvd):
     assert replies[1].cached == {"ram": 320} and replies[1].logprobs == replies[0].logprobs
 
 
-def test_a_forgotten_tenants_images_are_encoded_again(daemon):
+def test_an_image_is_encoded_again_once_it_is_forgotten_or_kvd_is_slow(daemon, monkeypatch):
     with serving("qwen3_5", daemon.directory) as driver, ThreadPoolExecutor(1) as operator:
         viewer, prompt = Viewer("qwen3_5", driver), Prompt(3, SMALL, 3)
         assert [viewer.ask(prompt, 1, cache_salt="alice")[1] for _ in range(2)] == [[SMALL], []]
         answer = operator.submit(daemon.ask, protocol.EvictTenant(tenant_id("alice")))
         driver.run_until(answer.done)
         assert (answer.result().objects, answer.result().engines, answer.result().other_engines) == (1, 1, 0)
+        assert viewer.ask(prompt, 1, cache_salt="alice")[1] == [SMALL]
+        monkeypatch.setattr(gallery, "LOAD_PATIENCE_S", 0.05)
+        monkeypatch.setattr(gallery.EmbeddingStore, "load", lambda *_: Future())
         assert viewer.ask(prompt, 1, cache_salt="alice")[1] == [SMALL]
 
 
