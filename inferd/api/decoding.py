@@ -32,9 +32,11 @@ def decode_body(data: bytes, kind: type[Body]) -> Body:
 
 def decode(data: bytes | msgspec.Raw, kind: type[T], field: str = "") -> T:
     """`field` is where `data` lies in the request."""
+    data = bytes(data)
+    if b"\\u" in data[-16:]:  # Without room behind it, a lone surrogate would be reported as truncated input.
+        data += b" " * 6
     try:
-        # Without room behind it, a lone surrogate near the end would be reported as truncated input.
-        return msgspec.json.decode(bytes(data) + b" " * 6, type=kind, strict=False)
+        return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(error, field) from None
     except msgspec.DecodeError as error:
@@ -60,16 +62,23 @@ def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
 
 def count_values(data: bytes) -> int:
     """The items of all lists and objects in this JSON. An empty one counts as if it had one."""
-    return sum(part.count(b",") + part.count(b"[") + part.count(b"{") for part in outside_strings(data))
+    return sum(map(count_value_starts, outside_strings(data)))
+
+
+def count_value_starts(data: bytes) -> int:
+    """Searching is many times faster than counting, and an image's base64 has none of these."""
+    return sum(data.count(sign) for sign in (b",", b"[", b"{") if sign in data)
 
 
 def outside_strings(data: bytes) -> Iterator[bytes]:
     """JSON without its strings, in parts that take little time each, so that other threads get their turns."""
     within, escape = False, b""
     for start in range(0, len(data), _SLICE_BYTES):
-        text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        text = escape + data[start : start + _SLICE_BYTES]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
         escape = b"\\" if text.endswith(b"\\") else b""
-        stretches = text.split(b'"')
+        stretches = text.split(b'"') if b'"' in text else [text]
         yield b"".join(stretches[within::2])
         within ^= len(stretches) % 2 == 0
 

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 from aiohttp import web
 
+from inferd.api.decoding import count_value_starts
 from inferd.api.errors import ApiError
 from inferd.api.gate import connections
 from inferd.api.gate.access import Caller
@@ -227,7 +228,7 @@ class Exchange:
 
 def _weight_of(data: bytes) -> int:
     """Counts what may begin a value within strings too, which errs on the safe side."""
-    return len(data) + _VALUE_BYTES * (data.count(b",") + data.count(b"[") + data.count(b"{"))
+    return len(data) + _VALUE_BYTES * count_value_starts(data)
 
 
 def _check_size(size_bytes: int, most_bytes: int, remark: str = "") -> None:
