@@ -1,12 +1,14 @@
 """Stands in for `inferd.engine`, with steps that take a fixed time whatever the batch, as a GPU's nearly do.
 
-It says the token with a `logit_bias` over and over, or else the prompt's last.
+It says the token with a `logit_bias` over and over, or else the prompt's last. It asks for the pixels of images that it
+has not seen.
 """
 
 import itertools
 import os
 import sys
 import time
+from pathlib import Path
 
 import msgspec
 import zmq
@@ -14,6 +16,7 @@ import zmq
 from inferd.config import EngineConfig
 from inferd.engine import messages
 from inferd.engine.lifeline import BEAT, end_with_parent, link_address
+from inferd.images.processing import read_processing
 
 
 def run(config, link, step_s, vocab_size):
@@ -30,6 +33,19 @@ def run(config, link, step_s, vocab_size):
     requests, given, due_s = {}, {}, 0.0
     send_stats()
     limits = {"max_model_len": config.max_model_len, "max_num_seqs": config.max_num_seqs}
+    seen = set()
+    if processing := read_processing(Path(config.model), config):
+        sizes = {"token_side_pixels": processing.token_side_pixels, "max_tokens": processing.max_tokens}
+        limits["images"] = messages.ImageSupport(token_id=processing.token_ids[1], **sizes)
+
+    def ask_for_pixels(request):
+        """A request has no count of tokens given, and so does not run, until it has all its images."""
+        unseen = next((index for index, image in enumerate(request.images) if image.digest not in seen), None)
+        if unseen is None:
+            given[request.id] = 0
+        else:
+            send(messages.WantPixels(request.id, unseen))
+
     send(messages.EngineInfo(**limits, vocab_size=vocab_size, device="cpu"))
     while True:
         due_s = max(due_s + step_s, time.monotonic())
@@ -37,13 +53,17 @@ def run(config, link, step_s, vocab_size):
         while link.poll(0 if requests else 200):
             match message := messages.decode_to_engine(link.recv()):
                 case messages.Request():
-                    requests[message.id], given[message.id] = message, 0
+                    requests[message.id] = message
+                    ask_for_pixels(message)
+                case messages.GivePixels() if message.id in requests:
+                    seen.add(requests[message.id].images[message.image].digest)
+                    ask_for_pixels(requests[message.id])
                 case messages.Stop():
                     requests.pop(message.id, None)
                 case messages.Shutdown():
                     return
         outputs = []
-        for request in list(itertools.islice(requests.values(), config.max_num_seqs)):
+        for request in list(itertools.islice((r for r in requests.values() if r.id in given), config.max_num_seqs)):
             given[request.id] += 1
             outputs.append(next_output(request, given[request.id]))
             if outputs[-1].finish:
