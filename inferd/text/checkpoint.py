@@ -40,12 +40,14 @@ def read_generation(
     generation = read_settings(folder, "generation_config.json")
     stop_ids: set[int] = set()
     try:
-        defaults = msgspec.convert({k: v for k, v in generation.items() if v is not None}, GenerationDefaults)
+        given = {name: value for name, value in generation.items() if value is not None}
+        defaults = msgspec.convert(given, GenerationDefaults, strict=False)
         for part in (generation, config, config.get("text_config") or {}):
-            ids = msgspec.convert(part.get("eos_token_id"), int | list[int] | None)
+            ids = msgspec.convert(part.get("eos_token_id"), int | list[int] | None, strict=False)
             stop_ids.update([ids] if isinstance(ids, int) else ids or ())
     except (msgspec.ValidationError, AttributeError) as error:
-        raise StartupError(f"bad sampling defaults or eos_token_id in {model}: {error}") from error
+        what = "generation_config.json, or the eos_token_id of config.json,"
+        raise StartupError(f"{what} in {model} is not valid: {error}") from error
     for family, names in _TURN_ENDS.items():
         if str(config.get("model_type")).startswith(family):
             stop_ids.update(added_tokens[name] for name in names if name in added_tokens)

@@ -41,10 +41,14 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, kind: Any) -> Any:
+    text = read_text(path)
     try:
-        return msgspec.json.decode(read_text(path), type=kind)
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid: {error}") from error
+        # msgspec names a byte, which no editor shows.
+        cause, found, offset = str(error).removesuffix(")").rpartition("(byte ")
+        line = text.encode().count(b"\n", 0, int(offset)) + 1 if found and offset.isdigit() else None
+        raise StartupError(f"{path} is not valid: {f'{cause}(line {line})' if line else error}") from error
 
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:

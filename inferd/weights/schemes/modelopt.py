@@ -41,7 +41,8 @@ class _Settings(_Algorithm):
 
 
 def scheme(config: dict[str, Any]) -> Scheme:
-    settings = parse(config.get("quantization", config), _Settings)
+    source = "hf_quant_config.json, or without it config.json's quantization_config,"
+    settings = parse(config.get("quantization", config), _Settings, source)
     cache = settings.kv_cache_quant_algo or settings.kv_cache_scheme
     has_kv_scales = is_fp8_by_tensor(cache) if isinstance(cache, dict) else cache == "FP8"
     if settings.quant_algo is None and cache:  # Only the cache was calibrated.

@@ -14,11 +14,11 @@ BlockSize = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1, le=1 << 24)]
 
 
-def parse(config: Any, kind: type[Settings]) -> Settings:
+def parse(config: Any, kind: type[Settings], source: str = "config.json's quantization_config") -> Settings:
     try:
         return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:
-        raise StartupError(f"config.json's quantization_config is not valid: {error}") from error
+        raise StartupError(f"{source} is not valid: {error}") from error
 
 
 def require(settings: object, field: str, supported: tuple[object, ...], otherwise: str) -> None:

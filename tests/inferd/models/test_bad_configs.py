@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.errors import StartupError
+from inferd.text.checkpoint import read_generation
 from tests.support import tiny
 from tests.support.model_driver import source_of
 
@@ -153,3 +154,16 @@ open_model(EngineConfig(model={str(tmp_path)!r}), "cuda").activation_bytes(8192,
 print([name for name in ("transformers", "huggingface_hub", "triton", "torch._dynamo") if name in sys.modules])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_a_mistake_in_an_edited_file_is_named_with_its_file_and_place(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": "n/a"}}')
+    with pytest.raises(StartupError, match=r"^hf_quant_config.json.* at `\$.group_size`"):
+        opened(tmp_path, "llama", {})
+    edited = tmp_path / "generation_config.json"
+    edited.write_text('{\n"é": "ü",\n"top_k": 20\n"top_p": 1\n}', encoding="utf-8-sig", newline="\r\n")
+    with pytest.raises(StartupError, match=r"generation_config.json is not valid: .*expected ',' or '}' \(line 4\)$"):
+        read_generation(str(tmp_path), {})
+    edited.write_text('{"top_k": 20.0, "temperature": "0.5", "eos_token_id": [7.0]}')
+    defaults, stop_ids = read_generation(str(tmp_path), {})
+    assert (defaults.top_k, defaults.temperature) == (20, 0.5) and 7 in stop_ids
