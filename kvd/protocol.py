@@ -122,12 +122,23 @@ class SegmentInfo(msgspec.Struct):
     node: int
 
 
+class TierSpeed(msgspec.Struct, frozen=True):
+    """How a tier below RAM has lately served the reads of all clients."""
+
+    tier: int
+    bytes_per_s: float = 0.0  # at the objects' size in RAM; 0 until one has been read
+    latency_s: float = 0.0  # of asking it what it has
+    backlog_bytes: int = 0  # of the reads under way
+    age_s: float | None = None  # since it last delivered an object
+
+
 class Welcome(Message):
     """The reply's envelope has the epoch to use from now on."""
 
     segments: list[SegmentInfo]
     window_bytes: int  # ask `Fetch` for about this much at a time (at least one object), with two or three in flight
     object_bytes: list[int] = []  # for each group
+    speeds: list[TierSpeed] = []  # for each tier below RAM
 
 
 class Ping(Message):
@@ -163,6 +174,7 @@ class Lookup(Message):
     loose: list[bytes | Count] = []  # keys outside the chain, which have no part in the positions and are not counted
     lease: bool = True
     count: bool = True  # whether this is a request's one lookup for the counters and for eviction
+    remote: bool = True  # whether to ask the remote tier, and so to wait for it
 
 
 class Found(Message):
@@ -170,6 +182,7 @@ class Found(Message):
     fork: int  # the position of the longest paged match
     tiers: list[bytes]  # for each group, uint8 [blocks + loose keys]: the fastest tier that has the object, held or not
     leased: list[Objects]  # for each group: all that is in RAM, is not held, and is loose or serves a position
+    speeds: list[TierSpeed] = []
 
 
 class Fetch(Message):
@@ -187,6 +200,7 @@ class Fetch(Message):
 class Fetched(Message):
     leased: Objects  # what is neither here nor postponed could not be had
     postponed: bytes = b""  # int32: the indices to ask for again, once this lease is released
+    speeds: list[TierSpeed] = []
 
 
 class Release(Message):

@@ -13,7 +13,7 @@ from kvd.client.private import PrivateDaemon
 from kvd.client.stores import Outcome, Storing
 from kvd.client.weights import weight_files, weights_digest
 from kvd.errors import KvdError
-from kvd.protocol import KEY_BYTES, TIER_NAMES
+from kvd.protocol import KEY_BYTES, TIER_NAMES, TierSpeed
 from kvd.resuming import GroupRule, ResumeRule
 from kvd.tenants import NO_TENANT, UNLABELLED, tenant_label
 
@@ -36,6 +36,7 @@ __all__ = [
     "PrivateDaemon",
     "ResumeRule",
     "Storing",
+    "TierSpeed",
     "Transfer",
     "chain_keys",
     "root_key",

@@ -6,8 +6,9 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import zmq
@@ -20,10 +21,13 @@ from kvd.client.copying.pool import Pool
 from shm.locks import FileLock
 
 RETRY_S = 0.05
+_FETCH_S = 0.05
+"""A fetch asks for what its tier delivers in about this time, since kvd cannot call back a read that has begun."""
+_FIRST_FETCH_BYTES = 16 << 20
 _log = logging.getLogger("kvd.client")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Session:
     """From one `Welcome` until its connection ends. Leases and reservations last no longer."""
 
@@ -33,9 +37,31 @@ class Session:
     pool_bytes: int
     window_bytes: int
     object_bytes: list[int]
+    speeds: list[protocol.TierSpeed]
+    """From the latest reply that had them."""
+    speeds_at_s: float = field(default_factory=time.monotonic)
 
-    def objects_per_fetch(self, object_bytes: int) -> int:
-        return min(max(1, self.window_bytes // object_bytes), protocol.MAX_BATCH_OBJECTS)
+    def note_speeds(self, speeds: list[protocol.TierSpeed]) -> None:
+        self.speeds_at_s, self.speeds = time.monotonic(), speeds
+
+    def fetch(self, request: protocol.Fetch) -> tuple[int, Future[protocol.Reply | None]]:
+        future: Future[protocol.Reply | None] = Future()
+
+        def answered(_: int, reply: protocol.Reply | None) -> None:
+            if isinstance(reply, protocol.Fetched):
+                self.note_speeds(reply.speeds)
+            future.set_result(reply)
+
+        return self.connection.send(request, answered), future
+
+    def fetch_bytes(self, tier: int) -> int:
+        speed = next((speed for speed in self.speeds if speed.tier == tier), None)
+        if speed is None:
+            return self.window_bytes
+        return int(speed.bytes_per_s * max(_FETCH_S, 2 * speed.latency_s)) or _FIRST_FETCH_BYTES
+
+    def objects_per_fetch(self, object_bytes: int, fetch_bytes: int) -> int:
+        return min(max(1, min(fetch_bytes, self.window_bytes) // object_bytes), protocol.MAX_BATCH_OBJECTS)
 
 
 class Attachment:
@@ -150,7 +176,9 @@ class Attachment:
             self._pool = Pool(self._directory, segments, self._copier or CpuCopier())
         pool_bytes = sum(segment.size_bytes for segment in reply.segments)
         with self._changed:
-            self.session = Session(connection, self._pool, pool_bytes, reply.window_bytes, reply.object_bytes)
+            self.session = Session(
+                connection, self._pool, pool_bytes, reply.window_bytes, reply.object_bytes, reply.speeds
+            )
             self._changed.notify_all()
         _log.info("attached to kvd at %s", self._directory)
         self._complaint = ""

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -107,6 +108,26 @@ class Index:
     def attached(self) -> bool:
         return self._attachment.session is not None
 
+    @property
+    def speeds(self) -> Sequence[protocol.TierSpeed]:
+        """One for each tier below RAM, as of the latest lookup or fetch."""
+        return session.speeds if (session := self._attachment.session) else ()
+
+    @property
+    def speeds_at_s(self) -> float:
+        """When `speeds` came, by `time.monotonic`."""
+        return session.speeds_at_s if (session := self._attachment.session) else 0.0
+
+    @property
+    def ram_bytes(self) -> int:
+        """The size of the daemon's pool, or 0 without a daemon."""
+        return session.pool_bytes if (session := self._attachment.session) else 0
+
+    @property
+    def object_bytes(self) -> Sequence[int]:
+        """For each group, or nothing without a daemon."""
+        return session.object_bytes if (session := self._attachment.session) else ()
+
     def wait_attached(self, timeout_s: float) -> bool:
         return self._attachment.wait(timeout_s) is not None
 
@@ -117,11 +138,13 @@ class Index:
         *,
         loose: Mapping[str, bytes] = _NOTHING,
         count: bool = True,
+        remote: bool = True,
     ) -> Future[Match]:
         """Find where a prompt can resume, given one chain for all groups or one for each.
 
         `held` names the blocks of each group that the engine has itself, and `loose` further keys to locate. Without
-        `count`, the lookup changes neither kvd's counters nor what it evicts.
+        `count`, the lookup changes neither kvd's counters nor what it evicts. Without `remote`, it passes over the
+        remote tier, and so never waits for a network.
         """
         if isinstance(chain, Mapping):
             chains = self._by_group(chain)
@@ -137,7 +160,7 @@ class Index:
             blocks = len(chains[self._number(name)]) // KEY_BYTES
             clipped = [(span.start, min(span.stop, blocks)) for span in spans]
             ranges[self._number(name)] = [(start, stop) for start, stop in clipped if start < stop]
-        request = protocol.Lookup(b"", ranges, _without_repeats(chains), lease=self._leases, count=count)
+        request = protocol.Lookup(b"", ranges, _without_repeats(chains), lease=self._leases, count=count, remote=remote)
         request.loose = _without_repeats(others) if any(others) else []
         counts = [count_keys(entry) for entry in request.chains + request.loose if isinstance(entry, bytes)]
         if max(counts) > protocol.MAX_CHAIN_BLOCKS or sum(counts) > _MAX_LOOKUP_KEYS:
@@ -151,6 +174,7 @@ class Index:
 
         def resolve(request: int, reply: protocol.Reply | None) -> None:
             if session and isinstance(reply, protocol.Found):
+                session.note_speeds(reply.speeds)
                 match._fill(session, request, reply)
             future.set_result(match)
 
@@ -160,10 +184,13 @@ class Index:
             future.set_result(match)
         return future
 
-    def prefetch(self, keys: Mapping[str, bytes]) -> Future[int]:
-        """Bring these objects of each group from the lower tiers into RAM. The future gives how many arrived there."""
+    def prefetch(self, keys: Mapping[str, bytes], for_s: float = math.inf) -> Future[int]:
+        """Bring these objects of each group from the lower tiers into RAM. The future gives how many arrived there.
+
+        No further reads begin once it has read for `for_s`, or once the future is cancelled.
+        """
         self._check_open()
-        return self._prefetcher.prefetch(self._by_group(keys))
+        return self._prefetcher.prefetch(self._by_group(keys), for_s)
 
     def touch(self, keys: Mapping[str, bytes], retain_s: float | None = None) -> None:
         """Count these objects of each group as used. With `retain_s`, RAM evicts them last for so long; 0 ends that."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,10 +27,16 @@ class Transfer:
     future: Future[set[tuple[str, int]]]
     """The (group, block), or by key the (group, row), that did not arrive valid. After it nothing writes to a slot."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: list["Wanted"]) -> None:
+        self._wanted = wanted
         self.future = Future()
         self.future.set_running_or_notify_cancel()
         self._cancelled: Future[Any] = Future()
+
+    @property
+    def missing_bytes(self) -> int:
+        """Of the whole objects that have not arrived yet."""
+        return sum(wanted.missing * wanted.layout.spec.object_bytes for wanted in self._wanted)
 
     def cancel(self) -> None:
         """Start no further copies. The slots are still in use until `future` is done."""
@@ -94,15 +100,17 @@ class _Load:
     def fetch(self, session: Session | None) -> None:
         if session is None:
             return
-        windows = deque(self._windows(session))
+        # Large objects go first, so that the tier reads others while they are checked and copied.
+        largest_first = sorted(self._wanted, key=lambda wanted: -wanted.layout.spec.object_bytes)
+        unasked = deque((wanted, rows) for wanted in largest_first if len(rows := self._untried(wanted)))
         asked: deque[tuple[Wanted, np.ndarray, int, Future[protocol.Reply | None]]] = deque()
         try:
             while not self.transfer._cancelled.done():
-                while windows and len(asked) < WINDOWS_IN_FLIGHT:
-                    wanted, rows = windows.popleft()
+                while unasked and len(asked) < WINDOWS_IN_FLIGHT:
+                    wanted, rows = self._take_window(session, unasked)
                     keys = self._keys[wanted.layout][wanted.blocks[rows]].tobytes()
                     fetch = protocol.Fetch(wanted.layout.index, keys, partial=True)
-                    asked.append((wanted, rows, *session.connection.ask(fetch)))
+                    asked.append((wanted, rows, *session.fetch(fetch)))
                 if not asked:
                     break
                 wanted, rows, request, answer = asked[0]
@@ -111,7 +119,7 @@ class _Load:
                     self._start_copies(session, wanted, reply.leased, rows, np.arange(len(rows)))
                     self._finish_copies(session)
                     if 0 < len(postponed := np.frombuffer(reply.postponed, "<i4")) < len(rows):
-                        windows.appendleft((wanted, rows[postponed]))
+                        unasked.appendleft((wanted, rows[postponed]))
                 session.connection.release(request)
                 asked.popleft()
         finally:
@@ -129,18 +137,20 @@ class _Load:
             }
         )
 
-    def _untried(self, wanted: Wanted) -> np.ndarray:
+    def _tiers(self, wanted: Wanted) -> np.ndarray:
         name = wanted.layout.spec.name
-        tiers = np.frombuffer(self._match.tiers[name] + self._match.loose[name], np.uint8)
-        return np.flatnonzero(~wanted.tried & (tiers[wanted.blocks] != protocol.NOWHERE))
+        return np.frombuffer(self._match.tiers[name] + self._match.loose[name], np.uint8)[wanted.blocks]
 
-    def _windows(self, session: Session) -> Iterator[tuple[Wanted, np.ndarray]]:
-        """Large objects go first, so that the tier reads others while they are checked and copied."""
-        for wanted in sorted(self._wanted, key=lambda wanted: -wanted.layout.spec.object_bytes):
-            rows = self._untried(wanted)
-            step = session.objects_per_fetch(wanted.layout.spec.object_bytes)
-            for start in range(0, len(rows), step):
-                yield wanted, rows[start : start + step]
+    def _untried(self, wanted: Wanted) -> np.ndarray:
+        return np.flatnonzero(~wanted.tried & (self._tiers(wanted) != protocol.NOWHERE))
+
+    def _take_window(self, session: Session, unasked: deque[tuple[Wanted, np.ndarray]]) -> tuple[Wanted, np.ndarray]:
+        wanted, rows = unasked.popleft()
+        slowest = int(self._tiers(wanted)[rows].max())
+        count = session.objects_per_fetch(wanted.layout.spec.object_bytes, session.fetch_bytes(slowest))
+        if count < len(rows):
+            unasked.appendleft((wanted, rows[count:]))
+        return wanted, rows[:count]
 
     def _start_copies(
         self, session: Session, wanted: Wanted, leased: protocol.Objects, rows: np.ndarray, indices: np.ndarray
@@ -192,13 +202,13 @@ class Loader:
         self._from_ram.submit(rehearse, copier, any_layout).result()
 
     def load(self, match: Match, wanted: list[Wanted], after: int | None) -> Transfer:
-        transfer = Transfer()
+        transfer = Transfer(wanted)
         self._from_ram.submit(self._begin, _Load(transfer, self._copier, match, wanted, after))
         return transfer
 
     def load_when_found(self, found: Future[Match], wanted: list[Wanted], after: int | None) -> Transfer:
         """The load joins the queue only with its match, so that a slow tier's answer holds up no other."""
-        transfer = Transfer()
+        transfer = Transfer(wanted)
 
         def begin(_: Future[Match]) -> None:
             self._from_ram.submit(self._begin, _Load(transfer, self._copier, found.result(), wanted, after))

@@ -164,7 +164,10 @@ class Machine:
             log.warning("nothing can be stored for the namespace %r: %s", hello.namespace, problem)
         window_bytes = min(_WINDOW_BYTES, self.store.capacity_pages * PAGE_BYTES // 8)
         sizes = [spec.object_bytes for spec in specs]
-        self._reply(call, session, protocol.Welcome(self.segments, window_bytes, sizes))
+        self._reply(call, session, protocol.Welcome(self.segments, window_bytes, sizes, self._speeds()))
+
+    def _speeds(self) -> list[protocol.TierSpeed]:
+        return [speedometer.report(self.now_s) for speedometer in self._promotions.speedometers]
 
     def _serve(self, call: Call, session: Session, request: protocol.EngineRequest) -> None:
         if not isinstance(request, _NEVER_REFUSED):
@@ -236,6 +239,7 @@ class Machine:
         survey.match(self.store.catalog)
         if level == len(self.tiers) or not len(asked := survey.worth_asking(self.tiers[level].code, self.store)):
             found, rows = survey.answer(self.store)
+            found.speeds = self._speeds()
             self._grant(call, session, rows, found)
             if survey.request.count:
                 self.send()  # recording takes about as long as answering
@@ -248,8 +252,12 @@ class Machine:
             survey.below[asked[event.present]] = tier.code
             self._search(call, session, survey, level + 1)
 
+        def after_a_wait(event: events.Located) -> None:
+            self._promotions.speedometers[level].searched(self.now_s - call.began_s)
+            go_on(event)
+
         if (present := tier.find(ticket, survey.keys.take(asked, axis=0))) is None:
-            self.awaited[ticket] = go_on
+            self.awaited[ticket] = after_a_wait
         else:
             go_on(events.Located(ticket, present))
 
@@ -341,7 +349,7 @@ class Machine:
                 case events.Lost():
                     level.catch_up()
                 case events.Read():
-                    self._promotions.arrived(event)
+                    self._promotions.arrived(event, self.now_s)
                 case events.Stalled():
                     self._promotions.stalled(event.ticket)
                 case _:
@@ -361,9 +369,8 @@ class Machine:
                 self.counters["fetch_misses"] += len(window.rows) - len(indices) - len(postponed)
             rows = window.rows[indices]
             leased = self.store.describe(window.group.info, indices, rows)
-            self._grant(
-                window.call, window.session, rows, protocol.Fetched(leased, postponed.astype(np.int32).tobytes())
-            )
+            reply = protocol.Fetched(leased, postponed.astype(np.int32).tobytes(), self._speeds())
+            self._grant(window.call, window.session, rows, reply)
 
     def _expire_leases(self, is_due: Callable[[Lease], bool]) -> None:
         for session in self.sessions.values():

@@ -128,7 +128,7 @@ class Survey:
                 wanted[span] &= self.held[span]
         if tier == protocol.DISK:
             return np.flatnonzero(wanted)
-        wanted &= ~self.held
+        wanted &= ~self.held & self.request.remote
         for index, (group, span) in enumerate(zip(self.groups, self._chains, strict=True)):
             if self.hit_blocks >= self.blocks:
                 wanted[span] = False

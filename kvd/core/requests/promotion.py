@@ -9,6 +9,7 @@ from kvd.core.catalog import as_keys
 from kvd.core.forgetting.bans import Bans
 from kvd.core.ram.store import ALGORITHM, RamStore
 from kvd.core.requests.sessions import Call, Session, SessionGroup
+from kvd.core.requests.speed import Speedometer
 from kvd.core.tier import Read
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import TIER_NAMES
@@ -61,6 +62,7 @@ class _Promotion:
 class Promotions:
     def __init__(self, store: RamStore, levels: Sequence[WriteBehind], bans: Bans, tickets: Iterator[int]) -> None:
         self._store, self._levels, self._bans, self._tickets = store, levels, bans, tickets
+        self.speedometers = [Speedometer(level.tier.code) for level in levels]
         self.windows: list[Window] = []
         self._by_name: dict[tuple[int, bytes], _Promotion] = {}
         self._by_ticket: dict[int, _Promotion] = {}
@@ -81,7 +83,7 @@ class Promotions:
         for window in self.windows:
             waited_s = now_s - window.call.began_s
             if window.wanted and len(window.unplaced) and window.session not in short_of_room:
-                self._place(window, spare() if waited_s < ROOM_WAIT_S / 2 else None)
+                self._place(window, spare() if waited_s < ROOM_WAIT_S / 2 else None, now_s)
                 if len(window.unplaced):
                     short_of_room.add(window.session)
             # The rest may be waiting for the very room that this window holds.
@@ -91,7 +93,7 @@ class Promotions:
         self.windows = [window for window in self.windows if not window.answered]
         return finished
 
-    def _place(self, window: Window, spare: np.ndarray | None) -> None:
+    def _place(self, window: Window, spare: np.ndarray | None, now_s: float) -> None:
         store, group, arena = self._store, window.group, window.session.arena
         rows = store.catalog.find_in(group.id, window.keys[window.unplaced])
         window.rows[window.unplaced] = rows
@@ -103,7 +105,7 @@ class Promotions:
             rows = store.allocate(group.id, count, arena, key=as_keys(b"".join(key for _, key in new[:count])))
             for name, row in zip(new, rows.tolist(), strict=False):
                 self._by_name[name] = _Promotion(name, row)
-                self._read(self._by_name[name])
+                self._read(self._by_name[name], now_s)
         for index, name in missing.items():
             if name in self._by_name:
                 self._by_name[name].waiters.append((window, index))
@@ -112,17 +114,19 @@ class Promotions:
         unplaced = [index for index, name in missing.items() if name not in self._by_name]
         window.unplaced = np.array([] if unplaced and store.why_no_room(group.info) else unplaced, np.int64)
 
-    def _read(self, promotion: _Promotion) -> None:
+    def _read(self, promotion: _Promotion, now_s: float) -> None:
         ticket = next(self._tickets)
         self._by_ticket[ticket] = promotion
         header, pages = self._store.view(promotion.row)
+        self.speedometers[promotion.level].began(ticket, header.group.object_bytes, now_s)
         self._levels[promotion.level].tier.read(ticket, header.group, header.key, pages)
 
     def stalled(self, ticket: int) -> None:
         self._answer(self._by_ticket[ticket], -1)
 
-    def arrived(self, event: Read) -> None:
+    def arrived(self, event: Read, now_s: float) -> None:
         promotion, header = self._by_ticket.pop(event.ticket), event.header
+        self.speedometers[promotion.level].ended(event.ticket, header is not None, now_s)
         number, key = promotion.name
         group = self._store.catalog.groups[number]
         expected = key, group.tag, 8 * group.parts, ALGORITHM
@@ -133,7 +137,7 @@ class Promotions:
                 window.arrived += 1
         elif promotion.level + 1 < len(self._levels) and any(not window.answered for window, _ in promotion.waiters):
             promotion.level += 1
-            self._read(promotion)
+            self._read(promotion, now_s)
         else:
             self._finish(number, [promotion])
 

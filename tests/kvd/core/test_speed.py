@@ -1,0 +1,55 @@
+"""The daemon's measure of a lower tier, on tiers whose rates are known."""
+
+import itertools
+
+import pytest
+
+from kvd.core.requests.speed import Speedometer
+from kvd.protocol import DISK
+
+MB = 1_000_000
+_tickets = itertools.count()
+
+
+def burst(meter, now_s, objects, bytes_per_s, threads=1, size_bytes=4 * MB, latency_s=0):
+    """The threads share the rate, so their reads end together. Returns the rate that was reported after each."""
+    tickets, rates = list(itertools.islice(_tickets, objects)), []
+    for ticket in tickets:
+        meter.began(ticket, size_bytes, now_s)
+    for index, ticket in enumerate(tickets):
+        ended_s = now_s + latency_s + (index // threads + 1) * threads * size_bytes / bytes_per_s
+        meter.ended(ticket, True, ended_s)
+        rates.append(meter.report(ended_s).bytes_per_s)
+    return rates
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_overlapping_reads_give_the_whole_tiers_rate_and_never_shake_a_right_one(threads):
+    meter = Speedometer(DISK)
+    assert burst(meter, 0, 16, 100 * MB, threads)[-1] == pytest.approx(100 * MB)
+    assert burst(meter, 9, 16, 100 * MB, threads) == pytest.approx([100 * MB] * 16)
+
+
+def test_one_read_shows_that_a_tier_has_turned_slow_or_fast():
+    meter = Speedometer(DISK)
+    for now_s, rate in enumerate([2000 * MB, 10 * MB, 2000 * MB]):
+        assert burst(meter, now_s, 1, rate) == pytest.approx([rate])
+
+
+def test_small_reads_and_misses_do_not_lower_the_rate():
+    meter = Speedometer(DISK)
+    meter.searched(0.05)
+    burst(meter, 0, 100, 1000 * MB, latency_s=0.05)
+    burst(meter, 1, 1, 1000 * MB, size_bytes=4096, latency_s=0.05)
+    meter.began(-1, MB, 2)
+    assert meter.report(2).backlog_bytes == MB
+    meter.ended(-1, False, 5)
+    speed = meter.report(5)
+    assert (speed.bytes_per_s, speed.backlog_bytes, speed.age_s) == pytest.approx((1000 * MB, 0, 3.95), rel=1e-3)
+
+
+def test_one_late_answer_is_soon_forgotten():
+    meter = Speedometer(DISK)
+    for seconds, latency_s in [(0.004, 0.004), (2.004, 0.504), (0.005, 0.005)]:
+        meter.searched(seconds)
+        assert meter.report(0).latency_s == pytest.approx(latency_s)
