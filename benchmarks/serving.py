@@ -3,7 +3,7 @@
     python -m benchmarks.serving restart tiers neighbours chats [--json FILE]
 
 restart     a prompt cold, and again after inferd was killed; copies beside a pinned copy; decode beside its floor
-tiers       the first token by prompt length, recomputed and from each tier
+tiers       the first token by prompt length, recomputed, from each tier, and with the engine's own choice for the disk
 neighbours  another request's time between tokens, with and without large restores beside it
 chats       chats whose working set is 4 times the GPU's cache, with and without kvd
 """
@@ -34,6 +34,7 @@ from inferd.bench.launch import ServerProcess
 SHAPE = "Qwen3.5-27B"
 VOCAB_SIZE = shapes.SHAPES[SHAPE]["text_config"]["vocab_size"]
 PROMPT_TOKENS = 32_768
+LENGTHS, REPEATS = [1024, 4096, 16_384, PROMPT_TOKENS], 3
 TOKEN_BYTES, SNAPSHOT_BYTES = 65_536, 153_944_064
 CHAT_TOKENS, TURN_TOKENS, REPLY_TOKENS, CONCURRENCY = 16_384, 128, 32, 3
 CACHE_BYTES = CONCURRENCY * (CHAT_TOKENS + 1024) * TOKEN_BYTES + 7 * SNAPSHOT_BYTES
@@ -57,7 +58,7 @@ def daemon(*flags: str) -> Iterator[Path]:
 
 
 @contextlib.asynccontextmanager
-async def server(model: Path, kvd: Path | None, figures: Figures) -> AsyncIterator[Endpoint]:
+async def server(model: Path, kvd: Path | None, figures: Figures, *more_flags: str) -> AsyncIterator[Endpoint]:
     """Ends with kill -9."""
     flags = (
         f"--load-format dummy --skip-tokenizer-init --max-model-len {PROMPT_TOKENS + 512} --max-num-seqs {CONCURRENCY}"
@@ -65,7 +66,7 @@ async def server(model: Path, kvd: Path | None, figures: Figures) -> AsyncIterat
     cache = ["--kvd", str(kvd)] if kvd else ["--kv-offloading-size", "0"]
     start = time.perf_counter()
     process = ServerProcess(
-        [str(model), *flags.split(), "--kv-cache-memory-bytes", str(CACHE_BYTES), *cache], echo=True
+        [str(model), *flags.split(), "--kv-cache-memory-bytes", str(CACHE_BYTES), *cache, *more_flags], echo=True
     )
     process.wait_ready()
     figures.setdefault("start_to_ready_s", []).append(time.perf_counter() - start)
@@ -151,6 +152,26 @@ async def chats(endpoint: Endpoint, later_turns: int) -> Figures:
     }
 
 
+async def choices(endpoint: Endpoint, kvd: Path, always: list[first_token.FirstToken]) -> list[Figures]:
+    """A hit on disk where the engine chooses, beside the better of a recompute and an engine that always loads."""
+    rows = await first_token.measure(endpoint, LENGTHS, REPEATS, VOCAB_SIZE, kvd)
+    recomputed_ms = {row.prompt_tokens: row.first_token_ms for row in rows if row.tier == "recompute"}
+    loaded_ms = {row.prompt_tokens: row.first_token_ms for row in always if row.tier == "disk"}
+    return [
+        {
+            "prompt_tokens": (tokens := row.prompt_tokens),
+            "way": row.tier,
+            "first_token_ms": row.first_token_ms,
+            "recomputed_ms": recomputed_ms[tokens],
+            "always_loaded_ms": loaded_ms.get(tokens),
+            "later_than_the_better": row.first_token_ms / min(recomputed_ms[tokens], loaded_ms.get(tokens, math.inf))
+            - 1,
+        }
+        for row in rows
+        if row.tier in ("disk", "declined")
+    ]
+
+
 async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) -> None:
     prompt = text(PROMPT_TOKENS)
     if "restart" in parts:
@@ -158,7 +179,7 @@ async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) ->
         figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
         async with server(model, kvd, figures) as endpoint:
             cold = await endpoint.complete(prompt, 48)
-    async with server(model, kvd, figures) as endpoint:
+    async with server(model, kvd, figures, "--always-load-hits") as endpoint:
         if "restart" in parts:
             restored = await endpoint.complete(prompt, 48)
             assert (cold.cached_tokens, restored.cached_by_tier) == (0, {"ram": PROMPT_TOKENS - 64})
@@ -172,12 +193,15 @@ async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) ->
                 "decode_share_of_floor": figures["decode_floor_ms"] / (1e3 * restored.inter_token_s),
             }
         if "tiers" in parts:
-            rows = await first_token.measure(endpoint, [1024, 4096, 16_384, PROMPT_TOKENS], 1, VOCAB_SIZE, kvd)
+            rows = await first_token.measure(endpoint, LENGTHS, REPEATS, VOCAB_SIZE, kvd)
             figures["first_token"] = [dataclasses.asdict(row) for row in rows]
         if "neighbours" in parts:
             figures |= await neighbours(endpoint)
         if "chats" in parts:
             figures["with_kvd"] = with_kvd = await chats(endpoint, 10 * CONCURRENCY)
+    if "tiers" in parts:
+        async with server(model, kvd, figures) as endpoint:
+            figures["first_token_by_choice"] = await choices(endpoint, kvd, rows)
     if "chats" in parts:
         async with server(model, None, figures) as endpoint:
             figures["without_kvd"] = without = await chats(endpoint, 3 * CONCURRENCY)
@@ -193,7 +217,7 @@ def main() -> None:
     arguments = parser.parse_args()
     figures: Figures = {}
     with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
-        disk = ["--disk", f"{folder}/disk", "--disk-size", "16G"] if "tiers" in arguments.parts else []
+        disk = ["--disk", f"{folder}/disk", "--disk-size", "32G"] if "tiers" in arguments.parts else []
         with daemon("--ram", "32G" if "chats" in arguments.parts else "12G", *disk) as kvd:
             try:
                 asyncio.run(measure(arguments.parts, shapes.write(SHAPE, f"{folder}/model"), kvd, figures))

@@ -69,4 +69,6 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """The daemon to attach to. None starts a private one."""
     kv_offloading_bytes: int | None = None
     """The private daemon's pool. None fits the machine, and 0 runs without kvd."""
+    always_load_hits: bool = False
+    """Load from kvd's disk and remote tiers even where a recompute would be faster."""
     kv_events: KvEvents | None = None

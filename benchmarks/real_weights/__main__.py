@@ -86,7 +86,7 @@ class Run:
         def start_both() -> tuple[serving.Kvd, ServerProcess]:
             daemon = serving.Kvd(pool / "kvd", disk)
             self.stack.callback(daemon.kill)
-            return daemon, self.start(folder, "--kvd", str(daemon.pool), *MTP)
+            return daemon, self.start(folder, "--kvd", str(daemon.pool), "--always-load-hits", *MTP)
 
         others = {name: self.start(folder, *NO_KVD, *flags) for name, flags in VARIANTS.items()}
         daemon, server = start_both()

@@ -31,6 +31,8 @@ class Timing:
     output_tokens: int = 0
     cached_tokens: int = 0
     cached_by_tier: dict[str, int] = field(default_factory=dict)
+    hit_end: str = ""
+    """Why inferd's hit was no longer."""
 
     @property
     def first_token_s(self) -> float:
@@ -57,6 +59,7 @@ class Timing:
             self.prompt_tokens, self.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
             self.cached_tokens = details.get("cached_tokens") or 0
             self.cached_by_tier = details.get("cached_tokens_by_tier") or {}
+            self.hit_end = (details.get("hit_end") or {}).get("reason", "")
 
 
 class Endpoint:

@@ -19,7 +19,9 @@ from kvd.admin import Admin
 class FirstToken:
     prompt_tokens: int
     tier: str
-    """Where the server says that the prompt came from: recompute, gpu, ram, disk or remote."""
+    """Where the server says that the prompt came from: recompute, gpu, ram, disk or remote.
+
+    It is declined where a disk or remote tier had more than the server cared to wait for."""
     cached_tokens: int
     first_token_ms: float
     """The median."""
@@ -33,7 +35,7 @@ async def measure(
     """Empties the server's own cache. With `kvd_dir` it also moves the model out of that daemon's RAM."""
     steps: list[Callable[[], Awaitable[object]]] = [_nothing, _nothing, endpoint.reset_prefix_cache]
     if kvd_dir is not None:
-        steps.append(lambda: _push_below_ram(endpoint, kvd_dir))
+        steps.append(lambda: push_below_ram(endpoint, kvd_dir))
     rows = []
     await endpoint.complete([0], 1)  # Opens the connection.
     with tqdm(total=len(lengths) * repeats * len(steps), unit=" requests", leave=False, disable=None) as progress:
@@ -56,6 +58,8 @@ async def measure(
 
 
 def _slowest_tier(timing: Timing) -> str:
+    if timing.hit_end == "slow_tier":
+        return "declined"
     tier = next((tier for tier in ("remote", "disk", "ram", "gpu") if timing.cached_by_tier.get(tier)), "cache")
     return tier if timing.cached_tokens else "recompute"
 
@@ -64,7 +68,7 @@ async def _nothing() -> None:
     pass
 
 
-async def _push_below_ram(endpoint: Endpoint, kvd_dir: Path) -> None:
+async def push_below_ram(endpoint: Endpoint, kvd_dir: Path) -> None:
     def evict() -> None:
         with Admin(kvd_dir) as admin:
             if len(admin.ask(protocol.GetStatus(), protocol.Status).tiers) < 2:

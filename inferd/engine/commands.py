@@ -1,10 +1,12 @@
 """What the scheduler tells every rank, and what comes back. Groups are numbered in the model's order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from inferd.engine.messages import ImageSpan, Logprobs, Sampling
+from kvd.client import TierSpeed
 
 
 class Join(msgspec.Struct, kw_only=True):
@@ -100,6 +102,18 @@ class Lookup(msgspec.Struct, tag=True):
     chain: bytes
     held: list[list[tuple[int, int]]]
     """For each group, the block ranges that the engine has itself."""
+    counts: bool = True
+    """In kvd's counters and its order of eviction."""
+    asks_remote: bool = True
+
+
+class Prefetch(msgspec.Struct, tag=True):
+    """Has kvd read objects into its RAM."""
+
+    id: int
+    keys: list[bytes]
+    """For each group, concatenated."""
+    for_s: float
 
 
 class Release(msgspec.Struct, tag=True):
@@ -116,6 +130,7 @@ class Load(msgspec.Struct, tag=True):
 
 class CancelLoad(msgspec.Struct, tag=True):
     load: int
+    """Or a prefetch."""
 
 
 class Stored(msgspec.Struct, array_like=True):
@@ -145,7 +160,7 @@ class Touch(msgspec.Struct, tag=True):
 
 
 class Done(msgspec.Struct):
-    """One rank's answer to a `Lookup`, `Load` or `Store`."""
+    """One rank's answer to a `Lookup`, `Prefetch`, `Load` or `Store`."""
 
     id: int
     tiers: list[bytes] = []
@@ -156,7 +171,22 @@ class Done(msgspec.Struct):
     """Of a lookup that this rank left to the first one on its machine."""
 
 
-TransferCommand = Lookup | Release | Load | CancelLoad | Store | Supersede | Touch
+@dataclass
+class TierReport:
+    """What rank 0 knows of kvd's tiers at one moment. It is the scheduler's only clock."""
+
+    now_s: float = 0.0
+    speeds: Sequence[TierSpeed] = ()
+    """Empty without a disk or remote tier."""
+    speeds_at_s: float = 0.0
+    ram_bytes: int = 0
+    object_bytes: Sequence[int] = ()
+    """For each group."""
+    missing_bytes: dict[int, int] = field(default_factory=dict)
+    """For each load under way."""
+
+
+TransferCommand = Lookup | Prefetch | Release | Load | CancelLoad | Store | Supersede | Touch
 
 
 class Exit(msgspec.Struct, tag=True):

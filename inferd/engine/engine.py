@@ -18,6 +18,7 @@ from inferd.engine.scheduling.batching import Batch
 from inferd.engine.scheduling.cache import Cache
 from inferd.engine.scheduling.forgetting import Forgetter
 from inferd.engine.scheduling.origins import Origin
+from inferd.engine.scheduling.pace import Work
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
@@ -49,7 +50,10 @@ class Engine:
         self.worker = Worker(config, source, place, device)
         plan = self.worker.plan
         self._transfers = Transfers(self._send, place.size) if self.worker.offload else None
-        self.scheduler = Scheduler(plan.limits, Cache(plan.spec.groups, plan.units), self._transfers)
+        cache = Cache(plan.spec.groups, plan.units)
+        self.scheduler = Scheduler(plan.limits, cache, self._transfers, config.always_load_hits)
+        for tokens, seconds in self.worker.timed_prefills:
+            self.scheduler.costs.learn_prefill(Work(tokens, tokens**2 / 2), seconds)
         self._forgetter = Forgetter(self.scheduler.cache, self.scheduler.publisher)
         self.info = EngineInfo(
             max_model_len=plan.limits.max_model_len,
@@ -105,6 +109,8 @@ class Engine:
     def collect(self) -> list[Output]:
         """Commits the transfers and steps that have finished."""
         self._collect_transfers()
+        if offload := self.worker.offload:
+            self._changed |= self.scheduler.admission.slow_hits.observe(offload.report(time.monotonic()))
         self._collect_images()
         self._forget()
         outputs = self._collect_grammars()

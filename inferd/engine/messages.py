@@ -135,7 +135,7 @@ class Logprobs(msgspec.Struct, array_like=True):
     top_values: list[float]
 
 
-HitReason = Literal["complete", "new_text", "no_snapshot", "failed_load", "kvd_absent", "prompt_logprobs"]
+HitReason = Literal["complete", "new_text", "no_snapshot", "slow_tier", "failed_load", "kvd_absent", "prompt_logprobs"]
 
 
 class HitEnd(msgspec.Struct, array_like=True):

@@ -7,9 +7,21 @@ run at random later times, so a page that is reused too early, or published unde
 from collections import deque
 from functools import partial
 
-from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Prefill, Release, StepResult, Store
+from inferd.engine.commands import (
+    CancelLoad,
+    Done,
+    Load,
+    Lookup,
+    Prefetch,
+    Prefill,
+    Release,
+    StepResult,
+    Store,
+    TierReport,
+)
 from inferd.models.cache_groups import BLOCK_TOKENS
-from kvd.client import KEY_BYTES
+from kvd.client import KEY_BYTES, TierSpeed
+from kvd.protocol import DISK, RAM, REMOTE
 
 GARBAGE = object()
 
@@ -104,21 +116,40 @@ class SimulatedDevice:
 
 
 class SimulatedKvd:
-    """Forgets objects and fails loads at random."""
+    """Forgets objects and fails loads at random. With `slow_tiers`, objects sink into them, and their speeds jump."""
 
-    def __init__(self, device, random, fault_rate):
+    def __init__(self, device, random, fault_rate, slow_tiers=False):
         self.device, self.random, self.fault_rate = device, random, fault_rate
+        self.slow_tiers = [DISK, REMOTE] * slow_tiers
         self.objects = {}
+        self.tiers = {}
+        self.cancelled = set()
+        self.now_s = 0.0
+        self.prefetched = 0
         self.matches = {}
         self.under_way = []
 
     def send(self, command):
         if isinstance(command, Release):
             del self.matches[command.lookup]
-        elif isinstance(command, Lookup | Load | Store):
+        elif isinstance(command, Lookup | Prefetch | Load | Store):
             self.under_way.append(command)
         elif isinstance(command, CancelLoad):
             assert any(other.id == command.load for other in self.under_way)
+            self.cancelled.add(command.load)
+
+    def report(self):
+        self.now_s += self.random.choice([0.001, 0.01, 2])
+        rates = [self.random.choice([0, 1, 1e9, 1e9]) for _ in self.slow_tiers]
+        ages = [self.random.choice([0, 5]) if rate else None for rate in rates]
+        speeds = [TierSpeed(*row, 0.001, 0, age_s) for *row, age_s in zip(self.slow_tiers, rates, ages, strict=True)]
+        loads = [command for command in self.under_way if isinstance(command, Load)]
+        missing_bytes = {load.id: sum(map(len, load.units)) for load in loads}
+        return TierReport(self.now_s, speeds, self.now_s, 40, [1] * len(self.device.units), missing_bytes)
+
+    def _tier(self, name, lookup):
+        tier = self.tiers[name] if name in self.objects else 0
+        return tier if tier != REMOTE or lookup.asks_remote else 0
 
     def finish_one(self):
         command = self.under_way.pop(self.random.randrange(len(self.under_way)))
@@ -128,14 +159,26 @@ class SimulatedKvd:
         if isinstance(command, Lookup):
             keys = [command.chain[at : at + KEY_BYTES] for at in range(0, len(command.chain), KEY_BYTES)]
             self.matches[command.id] = keys
-            done.tiers = [bytes((group, key) in self.objects for key in keys) for group in range(len(units))]
+            done.tiers = [bytes(self._tier((group, key), command) for key in keys) for group in range(len(units))]
+        elif isinstance(command, Prefetch):
+            for group, column in enumerate(command.keys):
+                for at in range(0, len(column), KEY_BYTES):
+                    self.tiers[group, column[at : at + KEY_BYTES]] = RAM
+                    self.prefetched += 1
         elif isinstance(command, Store):
             for item in command.items:
                 self.objects.setdefault((item.group, item.key), _copy(units[item.group][item.unit]))
+                self.tiers[item.group, item.key] = (
+                    self.random.choice([RAM, *self.slow_tiers]) if self.slow_tiers else RAM
+                )
         else:
             keys = self.matches.pop(command.lookup)
             for group, pairs in enumerate(command.units):
                 for block, unit in pairs:
+                    if self.slow_tiers and command.id in self.cancelled and self.random.random() < 0.5:
+                        units[group][unit] = [GARBAGE] * BLOCK_TOKENS
+                        done.failed.append((group, block))
+                        continue
                     if self.random.random() < self.fault_rate / 4:
                         self.objects.pop((group, keys[block]), None)
                     units[group][unit] = _copy(self.objects.get((group, keys[block]), [GARBAGE] * BLOCK_TOKENS))

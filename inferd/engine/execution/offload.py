@@ -7,11 +7,25 @@ from typing import Any
 
 import torch
 
-from inferd.engine.commands import CancelLoad, Done, Load, Lookup, Release, Store, Supersede, Touch, TransferCommand
+from inferd.engine.commands import (
+    CancelLoad,
+    Done,
+    Load,
+    Lookup,
+    Prefetch,
+    Release,
+    Store,
+    Supersede,
+    TierReport,
+    Touch,
+    TransferCommand,
+)
 from inferd.engine.execution.place import Place
 from inferd.engine.execution.workspace import Workspace
 from inferd.models.cache_groups import heads_of_rank
 from kvd.client import KEY_BYTES, Client, Columns, Group, Item, Match, Transfer
+
+Answered = Lookup | Prefetch | Load | Store
 
 
 def kvd_groups(space: Workspace, place: Place) -> list[Group]:
@@ -49,7 +63,8 @@ class Offload:
         self._matches: dict[int, Match | bytes] = {}
         """By lookup: its match or, on a rank that did not ask, its chain."""
         self._loads: dict[int, Transfer] = {}
-        self._finished: queue.SimpleQueue[tuple[Lookup | Load | Store, Future, object]] = queue.SimpleQueue()
+        self._prefetches: dict[int, Future[int]] = {}
+        self._finished: queue.SimpleQueue[tuple[Answered, Future, object]] = queue.SimpleQueue()
 
     def start(self, command: TransferCommand) -> None:
         names = self._names
@@ -60,7 +75,12 @@ class Offload:
                 self._watch(command, unasked)
             case Lookup(chain=chain, held=held):
                 ranges = {names[index]: [range(*span) for span in spans] for index, spans in enumerate(held)}
-                self._watch(command, self.client.lookup(chain, ranges))
+                found = self.client.lookup(chain, ranges, count=command.counts, remote=command.asks_remote)
+                self._watch(command, found)
+            case Prefetch(keys=columns):
+                wanted = dict(zip(names, columns, strict=True)) if self._leads else {}
+                self._prefetches[command.id] = self.client.prefetch(wanted, command.for_s)
+                self._watch(command, self._prefetches[command.id])
             case Release(lookup=lookup):
                 if isinstance(match := self._matches.pop(lookup), Match):
                     match.release()
@@ -71,6 +91,8 @@ class Offload:
                 self._watch(command, transfer.future, event)
             case CancelLoad(load=load) if load in self._loads:
                 self._loads[load].cancel()
+            case CancelLoad(load=load) if load in self._prefetches:
+                self._prefetches[load].cancel()
             case Store(items=stored):
                 event = self._event_of_step(command.after_step)
                 items = [Item(names[s.group], s.block, s.key, s.parent, s.unit, s.priority) for s in stored]
@@ -80,11 +102,22 @@ class Offload:
             case Touch(group=group, keys=keys) if self._leads:
                 self.client.touch({names[group]: b"".join(keys)})
 
+    def report(self, now_s: float) -> TierReport:
+        client = self.client
+        missing_bytes = {id: transfer.missing_bytes for id, transfer in self._loads.items()}
+        return TierReport(
+            now_s, client.speeds, client.speeds_at_s, client.ram_bytes, client.object_bytes, missing_bytes
+        )
+
     def poll(self) -> list[Done]:
         answers = []
         while not self._finished.empty():
             command, future, _ = self._finished.get()
             self.under_way -= 1
+            if isinstance(command, Prefetch):
+                del self._prefetches[command.id]
+                answers.append(Done(command.id))
+                continue
             done, result = Done(command.id), future.result()
             if isinstance(command, Lookup):
                 self._matches[command.id] = result
@@ -108,7 +141,7 @@ class Offload:
             objects.append(Columns(name, keys, [slot for _, slot in pairs]))
         return self.client.load_keys(objects, after)
 
-    def _watch(self, command: Lookup | Load | Store, future: Future[Any], kept_alive: object = None) -> None:
+    def _watch(self, command: Answered, future: Future[Any], kept_alive: object = None) -> None:
         self.under_way += 1
         future.add_done_callback(lambda _: self._finished.put((command, future, kept_alive)))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 
 import torch
 
@@ -16,6 +17,7 @@ from inferd_kernels.matmul import WARM_UP_ROWS
 from inferd_kernels.moe import WARM_UP_TOKENS
 
 log = logging.getLogger("inferd")
+_TIMED_TOKENS = {"cuda": (1024, 4096), "cpu": (32, 192)}
 
 
 def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefill]:
@@ -50,6 +52,22 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
             decoder.warm_up(size, pool)
     torch.cuda.synchronize()
     return short[::-1]
+
+
+@torch.inference_mode()
+def time_prefills(space: Workspace, decoder: Decoder) -> list[tuple[int, float]]:
+    """The (tokens, seconds) of two prompts, after one that is not timed."""
+    limits, timed = space.plan.limits, []
+    sizes = [min(size, limits.max_batched_tokens, limits.max_model_len) for size in _TIMED_TOKENS[space.device.type]]
+    for tokens in (sizes[0], *sizes):
+        started_s = time.perf_counter()
+        _prefill(space, decoder, tokens, 1, samples=False)
+        if space.device.type == "cuda":
+            torch.cuda.synchronize()
+        timed.append((tokens, time.perf_counter() - started_s))
+    space.host_tables.fill(0)
+    space.tables.zero_()
+    return timed[1:]
 
 
 def report_late_compiles() -> None:

@@ -19,7 +19,7 @@ from inferd.engine.execution.prefill import run_prefill
 from inferd.engine.execution.results import Pending, Stopwatch
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.storage import LAYOUT_VERSION
-from inferd.engine.execution.warm_up import warm_up
+from inferd.engine.execution.warm_up import time_prefills, warm_up
 from inferd.engine.execution.workspace import Workspace
 from inferd.engine.limits import STEPS_IN_FLIGHT
 from inferd.engine.planning import make_plan
@@ -43,6 +43,8 @@ class Worker:
         self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
         self._short_prefills: list[ShortPrefill] = []
         self.offload: Offload | None = None
+        self.timed_prefills: list[tuple[int, float]] = []
+        """(tokens, seconds), where the first request may already have to weigh a slow tier against a recompute."""
         self.gallery: Gallery | None = None
         """On rank 0, if images are served."""
         self.forgettings: deque[Forgetting] = deque()
@@ -154,3 +156,7 @@ class Worker:
         patience_s = _SHARED_ATTACH_S if config.kvd_dir else _PRIVATE_ATTACH_S
         if self.offload and not self.offload.client.wait_attached(patience_s):
             log.warning("No kvd answers in %r. Prompts are recomputed until one does.", directory)
+        if self.offload and config.kvd_dir and not config.always_load_hits:
+            client = self.offload.client
+            if shard.gather_objects(bool(client.speeds) or not client.attached)[0]:
+                self.timed_prefills = time_prefills(self.space, self.decoder)

@@ -8,9 +8,12 @@ from collections import Counter, deque
 from inferd.engine.commands import CancelLoad, Done, Join, Release
 from inferd.engine.messages import HitEnd, HitReason
 from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.hits import Hit, held_ranges, tokens_by_tier
+from inferd.engine.scheduling.costs import Costs
+from inferd.engine.scheduling.hits import Hit, block_sources, held_ranges, tokens_by_tier
 from inferd.engine.scheduling.publisher import Publisher
+from inferd.engine.scheduling.read_ahead import ReadAhead
 from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.engine.scheduling.slow_hits import SlowHits
 from inferd.engine.scheduling.snapshots import Keep
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
@@ -22,7 +25,9 @@ _LOAD_ATTEMPTS = 3
 
 
 class Admission:
-    def __init__(self, cache: Cache, publisher: Publisher, transfers: Transfers | None, rows: int) -> None:
+    def __init__(
+        self, cache: Cache, publisher: Publisher, transfers: Transfers | None, rows: int, costs: Costs
+    ) -> None:
         self._cache = cache
         self._publisher = publisher
         self._transfers = transfers
@@ -30,6 +35,8 @@ class Admission:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Like `waiting`, by priority and then the oldest first."""
+        self.slow_hits = SlowHits(cache, costs, transfers, self.running)
+        self._read_ahead = ReadAhead(cache, costs, transfers)
         self.cached_tokens: Counter[str] = Counter()
         self.lookup_stops: Counter[str] = Counter()
         self.failed_loads = 0
@@ -38,6 +45,13 @@ class Admission:
         bisect.insort(self.waiting, seq, key=_PRIORITY)
 
     def admit(self) -> None:
+        for seq in [seq for seq in self.running if seq.phase is Phase.PREFILL and self.slow_hits.should_pause(seq)]:
+            seq.phase = Phase.PAUSED
+            self.requeue_if_still(seq)
+        self._admit_waiting()
+        self._read_ahead.advance(seq for seq in itertools.islice(self.waiting, _LOOK_AHEAD) if seq.lookup is None)
+
+    def _admit_waiting(self) -> None:
         """In the queue's order. A lookup starts only once there is room, so that its leases are short."""
         promised = [0] * len(self._cache.pools)
         looking = 0
@@ -49,12 +63,13 @@ class Admission:
                 if self._awaits_twin(seq, hit):
                     self._forget_lookup(seq)
                     continue
-                seq.demand = self._cache.demand(seq, hit)
+                chosen = self.slow_hits.choose(seq, hit) if seq.tiers else hit
+                seq.demand = self._cache.demand(seq, chosen or hit)
                 if not self._make_room([sum(pair) for pair in zip(promised, seq.demand, strict=True)]):
                     self._forget_lookup(seq)
                     return
-                if seq.tiers is not None or not self._look_up(seq, hit):
-                    self._move_in(seq, hit)
+                if chosen and (seq.tiers is not None or not self._look_up(seq, hit)):
+                    self._move_in(seq, chosen)
                     continue
             looking += 1
             promised = [sum(pair) for pair in zip(promised, seq.demand, strict=True)]
@@ -63,6 +78,7 @@ class Admission:
         """Gives up a sequence that is waiting or loading."""
         if seq.phase is Phase.WAITING:
             self.waiting.remove(seq)
+            self._read_ahead.end(seq)
             self._forget_lookup(seq)
         else:
             assert self._transfers is not None and seq.load is not None
@@ -78,6 +94,20 @@ class Admission:
         self.move_out(seq)
         seq.phase = Phase.WAITING
         bisect.insort_left(self.waiting, seq, key=_PRIORITY)
+
+    def requeue_if_still(self, seq: Sequence) -> None:
+        """A paused sequence goes back for a longer hit, once its steps have ended."""
+        if not seq.home.steps_in_flight:
+            self._publisher.conclude(seq, seq.generated)
+            self.requeue(seq)
+
+    def prompt_computed(self, seq: Sequence) -> None:
+        """Until now, its hit could still have grown."""
+        passed_over = self.slow_hits.close_case(seq)
+        if seq.hit_end and not seq.generated:
+            if passed_over and seq.hit_end.reason in ("new_text", "no_snapshot"):
+                seq.hit_end.reason = "slow_tier"
+            self.lookup_stops[seq.hit_end.reason] += 1
 
     def _make_room(self, demand: list[int]) -> bool:
         """Whether the pools have so many units now. State slots are taken from replies' snapshots if need be."""
@@ -116,8 +146,24 @@ class Admission:
             else:
                 transfers.send(Release(done.id))
 
-        if seq.lookup is None:
-            seq.lookup = transfers.lookup(seq.resumable_keys, held_ranges(self._cache.groups, own), answered)
+        def remote_answered(done: Done) -> None:
+            slow_hits.heard_remote(done.id)
+            if seq.lookup == lookup:
+                self._forget_lookup(seq)
+                seq.lookup, seq.tiers, slow_hits.case(seq).awaits_remote = done.id, done.tiers, False
+                return
+            transfers.send(Release(done.id))
+            if seq.phase is not Phase.WAITING:
+                slow_hits.offer_late(seq, done.tiers)
+
+        slow_hits, keys, held = self.slow_hits, seq.resumable_keys, held_ranges(self._cache.groups, own)
+        slow_hits.asked(seq)
+        counts = not slow_hits.case(seq).changes_of_mind
+        # The remote tier gets a lookup of its own, so that the sequence can go on without its answer.
+        if slow_hits.weighs_remote and not slow_hits.remote_is_overdue:
+            slow_hits.asked_remote(transfers.lookup(keys, held, remote_answered, counts))
+            counts = False
+        seq.lookup = lookup = transfers.lookup(keys, held, answered, counts, asks_remote=not slow_hits.weighs_remote)
         return True
 
     def _forget_lookup(self, seq: Sequence) -> None:
@@ -128,6 +174,8 @@ class Admission:
     def _move_in(self, seq: Sequence, hit: Hit) -> None:
         self.waiting.remove(seq)
         bisect.insort(self.running, seq, key=_PRIORITY)
+        if (sources := self._read_ahead.end(seq)) is not None:
+            self.slow_hits.case(seq).note_sources(sources)
         loads = self._cache.move_in(seq, hit, self._free_rows.pop())
         if not any(loads):
             self._start(seq, hit)
@@ -135,11 +183,13 @@ class Admission:
         assert self._transfers is not None and seq.lookup is not None
         seq.phase = Phase.LOADING
         seq.load = self._transfers.load(seq.lookup, loads, lambda done: self._loaded(seq, hit, loads, set(done.failed)))
+        self.slow_hits.load_began(seq, seq.load)
         seq.lookup = None
 
     def _loaded(
         self, seq: Sequence, hit: Hit, loads: list[list[tuple[int, int]]], failed: set[tuple[int, int]]
     ) -> None:
+        gave_up = self.slow_hits.load_ended(seq)
         seq.load = None
         for index in self._cache.paged:
             lost = {block for group, block in failed if group == index}
@@ -149,9 +199,11 @@ class Admission:
         if seq.phase is Phase.ENDED:
             self.move_out(seq)
         elif any(index != self._cache.drafts for index, _ in failed):
-            # kvd has dropped the bad objects, so a new lookup finds the best hit without them.
-            self.failed_loads += 1
-            seq.failed_loads += 1
+            if gave_up:
+                self.slow_hits.case(seq).note_sources(block_sources(self._cache.groups, hit))
+            else:  # kvd has dropped the bad objects, so a new lookup finds the best hit without them.
+                self.failed_loads += 1
+                seq.failed_loads += 1
             self._forget_lookup(seq)
             self.requeue(seq)
         else:
@@ -164,11 +216,7 @@ class Admission:
         self._publisher.arrived(seq, hit)
         if not seq.generated:
             seq.prompt_logprobs = []
-        if seq.cached is None:
-            seq.cached = tokens_by_tier(self._cache.groups, hit)
-            self.cached_tokens.update(seq.cached)
-            seq.hit_end = HitEnd(self._why_it_stopped(seq, hit), hit.fork * BLOCK_TOKENS)
-            self.lookup_stops[seq.hit_end.reason] += 1
+            self._count_hit(seq, hit)
         self._forget_lookup(seq)
 
         draft_page = 0
@@ -188,6 +236,17 @@ class Admission:
             banned_before=len(request.prompt) + request.min_tokens,
             draft_page=draft_page,
         )
+
+    def _count_hit(self, seq: Sequence, hit: Hit) -> None:
+        """A sequence that comes back after a preemption finds its own work, which does not count."""
+        case = self.slow_hits.case(seq)
+        was_paused, case.was_paused = case.was_paused, False
+        if seq.cached is None or (was_paused and not seq.generated):
+            sources = case.note_sources(block_sources(self._cache.groups, hit))
+            cached = tokens_by_tier(sources[case.settled_blocks : hit.blocks])
+            self.cached_tokens.update(cached)
+            seq.cached = dict(Counter(seq.cached) + Counter(cached))
+            seq.hit_end = HitEnd(self._why_it_stopped(seq, hit), hit.fork * BLOCK_TOKENS)
 
     def _why_it_stopped(self, seq: Sequence, hit: Hit) -> HitReason:
         if seq.scores_prompt:

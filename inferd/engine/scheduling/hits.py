@@ -1,7 +1,7 @@
 """The longest prefix at which every cache group can resume, wherever its pieces lie."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,8 @@ class Hit:
     """By group and block: where the engine itself has it, or 0."""
     tiers: list[bytes]
     """By group and block: where kvd has it, or 0."""
+    positions: np.ndarray
+    """All block counts at which the sequence could resume, ascending."""
 
 
 @functools.cache
@@ -31,6 +33,11 @@ def needed_blocks(group: CacheGroup, blocks: int) -> range:
     return _rule(group).blocks_serving(0, blocks)
 
 
+def first_needed_blocks(group: CacheGroup, positions: np.ndarray) -> np.ndarray:
+    """Where `needed_blocks` starts, for each of many block counts."""
+    return np.maximum(0, positions - len(needed_blocks(group, int(positions.max()))))
+
+
 def find_hit(groups: Sequence[CacheGroup], units: list[list[int]], tiers: list[bytes]) -> Hit:
     """Applies kvd's rule to what the device holds now, which may have changed since the lookup.
 
@@ -39,7 +46,7 @@ def find_hit(groups: Sequence[CacheGroup], units: list[list[int]], tiers: list[b
     tiers = tiers or [bytes(len(units[0]))] * len(groups)
     present = [np.logical_or(own, np.frombuffer(tier, np.uint8)) for own, tier in zip(units, tiers, strict=True)]
     positions, fork = _rule(*groups).positions(present)
-    return Hit(int(positions.max(initial=0)), fork, units, tiers)
+    return Hit(int(positions.max(initial=0)), fork, units, tiers, positions)
 
 
 def held_ranges(groups: Sequence[CacheGroup], hit: Hit) -> list[list[tuple[int, int]]]:
@@ -53,13 +60,25 @@ def held_ranges(groups: Sequence[CacheGroup], hit: Hit) -> list[list[tuple[int, 
     return ranges
 
 
-def tokens_by_tier(groups: Sequence[CacheGroup], hit: Hit) -> dict[str, int]:
-    """A block counts for the slowest tier that gave a required piece of it."""
-    slowest = np.zeros(hit.blocks, np.uint8)
+def blocks_in(groups: Sequence[CacheGroup], hit: Hit, wanted_tiers: Collection[int]) -> list[list[int]]:
+    """By group: the blocks that the hit would take from these tiers."""
+    return [
+        [block for block in needed_blocks(group, hit.blocks) if tiers[block] in wanted_tiers and not own[block]]
+        for group, own, tiers in zip(groups, hit.units, hit.tiers, strict=True)
+    ]
+
+
+def block_sources(groups: Sequence[CacheGroup], hit: Hit) -> np.ndarray:
+    """For each block of the prompt, the slowest tier that gives the hit a required piece of it, or 0."""
+    slowest = np.zeros(len(hit.units[0]), np.uint8)
     for group, own, tier in zip(groups, hit.units, hit.tiers, strict=True):
         if group.kind != "optional":
             span = slice(needed_blocks(group, hit.blocks).start, hit.blocks)
             loaded = np.frombuffer(tier, np.uint8)[span] * (np.array(own[span]) == 0)
             slowest[span] = np.maximum(slowest[span], loaded)
-    counts = np.bincount(slowest).tolist()
+    return slowest
+
+
+def tokens_by_tier(sources: np.ndarray) -> dict[str, int]:
+    counts = np.bincount(sources).tolist()
     return {TIER_NAMES[tier] if tier else "gpu": n * BLOCK_TOKENS for tier, n in enumerate(counts) if n}

@@ -9,6 +9,7 @@ from inferd.engine.messages import Logprobs, Output, Stats
 from inferd.engine.scheduling.admission import Admission
 from inferd.engine.scheduling.batching import Batch, Batcher, Entry
 from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.costs import Costs
 from inferd.engine.scheduling.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.engine.scheduling.transfers import Transfers
@@ -17,10 +18,11 @@ from inferd.text.grammars.matcher import GrammarError
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, cache: Cache, transfers: Transfers | None) -> None:
+    def __init__(self, limits: Limits, cache: Cache, transfers: Transfers | None, always_loads: bool = False) -> None:
         self.cache = cache
+        self.costs = Costs(cache.groups, limits.max_batched_tokens, always_loads)
         self.publisher = Publisher(cache, transfers)
-        self.admission = Admission(cache, self.publisher, transfers, limits.max_seqs)
+        self.admission = Admission(cache, self.publisher, transfers, limits.max_seqs, self.costs)
         self.in_flight: deque[Batch] = deque()
         self._transfers = transfers
         self._batcher = Batcher(limits, cache, self.publisher, self.admission.running)
@@ -63,6 +65,7 @@ class Scheduler:
         if self._transfers is not None:
             self._transfers.finished_step = batch.step.number
         self._batcher.pace.learn(batch.work, result.seconds)
+        self.costs.learn_step(batch.work, result.seconds)
         outputs = []
         for index, entry in enumerate(batch.entries):
             seq, home = entry.seq, entry.seq.home
@@ -86,6 +89,8 @@ class Scheduler:
                 self._move_out_if_still(seq)
             elif output and output.finish:
                 self._end(seq, seq.generated)
+            elif seq.phase is Phase.PAUSED:
+                self.admission.requeue_if_still(seq)
         self.publisher.flush()
         return outputs
 
@@ -144,6 +149,8 @@ class Scheduler:
         if not entry.decodes:
             home.computed += entry.tokens
             seq.prompt_logprobs += _trimmed(result.prompt_logprobs.get(index, []), seq.request.prompt_logprobs)
+            if tokens:
+                self.admission.prompt_computed(seq)
         else:
             before = home.computed // BLOCK_TOKENS
             home.computed += len(tokens)
@@ -190,7 +197,7 @@ class Scheduler:
 
     def _end(self, seq: Sequence, kept_tokens: int) -> None:
         del self._sequences[seq.request.id]
-        computing = seq.phase in (Phase.PREFILL, Phase.DECODE)
+        computing = seq.phase in (Phase.PREFILL, Phase.PAUSED, Phase.DECODE)
         if computing:
             self.publisher.conclude(seq, kept_tokens)
         else:

@@ -20,6 +20,8 @@ class Phase(enum.Enum):
     WAITING = enum.auto()
     LOADING = enum.auto()
     PREFILL = enum.auto()
+    PAUSED = enum.auto()
+    """It gets no further chunk, since a slow tier has turned out to have the rest sooner."""
     DECODE = enum.auto()
     ENDED = enum.auto()
 

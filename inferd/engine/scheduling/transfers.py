@@ -1,11 +1,12 @@
-"""Lookups, loads and stores under way. Each is done when every rank has answered."""
+"""Lookups, prefetches, loads and stores under way. Each is done when every rank has answered."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-from inferd.engine.commands import Done, Load, Lookup, Store, Stored, TransferCommand
+from inferd.engine.commands import Done, Load, Lookup, Prefetch, Store, Stored, TransferCommand
 
 
 class Transfers:
@@ -20,8 +21,22 @@ class Transfers:
     def __len__(self) -> int:
         return len(self._open)
 
-    def lookup(self, keys: list[bytes], held: list[list[tuple[int, int]]], then: Callable[[Done], None]) -> int:
-        return self._start(Lookup(next(self._ids), b"".join(keys), held), then)
+    def lookup(
+        self,
+        keys: list[bytes],
+        held: list[list[tuple[int, int]]],
+        then: Callable[[Done], None],
+        counts: bool = True,
+        asks_remote: bool = True,
+    ) -> int:
+        return self._start(Lookup(next(self._ids), b"".join(keys), held, counts, asks_remote), then)
+
+    def prefetch(
+        self, keys: list[bytes], blocks: list[list[int]], then: Callable[[Done], None], for_s: float = math.inf
+    ) -> int:
+        """`blocks` has a list for each group."""
+        columns = [b"".join(keys[block] for block in of_group) for of_group in blocks]
+        return self._start(Prefetch(next(self._ids), columns, for_s), then)
 
     def load(self, lookup: int, units: list[list[tuple[int, int]]], then: Callable[[Done], None]) -> int:
         return self._start(Load(next(self._ids), lookup, units, self.finished_step), then)
@@ -36,7 +51,7 @@ class Transfers:
             del self._open[done.id]
             then(_merge(answers))
 
-    def _start(self, command: Lookup | Load | Store, then: Callable[[Done], None]) -> int:
+    def _start(self, command: Lookup | Prefetch | Load | Store, then: Callable[[Done], None]) -> int:
         self._open[command.id] = then, []
         self.send(command)
         return command.id

@@ -73,7 +73,7 @@ def kvd(tmp_path_factory):
 def server(folder, kvd):
     flags = ["--load_format=dummy", "--served-model-name", "tiny", "--tool-call-parser", "qwen3_coder"]
     flags += ["--speculative-config", '{"method":"mtp","num_speculative_tokens":2}', "--max-num-seqs", 64]
-    with Server(folder, "--kvd", kvd.directory, *flags) as server:
+    with Server(folder, "--kvd", kvd.directory, "--always-load-hits", *flags) as server:
         yield server
     assert server.process.returncode == 0 and "Traceback" not in server.log, server.log
 

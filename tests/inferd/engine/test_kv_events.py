@@ -115,6 +115,7 @@ def test_an_index_agrees_with_lookups_after_stores_evictions_and_restarts(tmp_pa
         events = {"enable_kv_cache_events": True, "endpoint": endpoint, "topic": TOPIC, "buffer_steps": 4}
         events["replay_endpoint"] = f"ipc://{sockets}/replay"
         flags = ["--load-format=dummy", "--skip-tokenizer-init", "--kvd", kvd.directory, "--max-model-len", 1024]
+        flags += ["--always-load-hits"]
         flags += ["--kv-cache-memory-bytes", "2M", "--max-num-seqs", 2, "--kv-events-config", json.dumps(events)]
 
         def check(prompt, tiers, salt="", router=router):

@@ -1,4 +1,4 @@
-"""The scheduler under random traffic, cancellations, scarce memory, late steps and failing loads."""
+"""The scheduler under random traffic, cancellations, scarce memory, late steps, failing loads and erratic tiers."""
 
 import itertools
 import os
@@ -10,8 +10,9 @@ import pytest
 from inferd.engine.limits import Limits
 from inferd.engine.messages import Request
 from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.pace import Work
 from inferd.engine.scheduling.scheduler import Scheduler
-from inferd.engine.scheduling.sequence import Sequence
+from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, StateGroup
 from tests.support.simulated_device import SimulatedDevice, SimulatedKvd, continuation
@@ -35,10 +36,10 @@ def situation(seq):
     return seq.phase.name.lower(), "with a reply" if seq.generated else "without a reply"
 
 
-def simulate(groups, seed):
+def simulate(groups, seed, slow_tiers=False):
     random = Random(seed)
     # In a crowded run, short prompts with long replies keep preempting one another, and come back from kvd.
-    crowded = seed % 3 == 0
+    crowded = seed % 3 == 0 and not slow_tiers
     max_len, seqs = (250, 3) if crowded else (700, random.randint(1, 6))
     new_tokens, reply_tokens = ([20, 60], [130, 190]) if crowded else ([0, 5, 64, 120, 300], [1, 10, 90, 150])
     limits = Limits(max_len, seqs, random.choice([24, 64, 100, 256, 2048]), 3 * (DRAFTS in groups))
@@ -47,10 +48,13 @@ def simulate(groups, seed):
         least.get(group.kind, limits.max_blocks) + random.choice([0, 0, 3, 40]) * (not crowded) for group in groups
     ]
     device = SimulatedDevice(groups, random)
-    kvd = SimulatedKvd(device, random, fault_rate=random.choice([0, 0.3]))
-    transfers = Transfers(kvd.send, 1) if random.random() < 0.8 else None
+    kvd = SimulatedKvd(device, random, fault_rate=random.choice([0, 0.3]), slow_tiers=slow_tiers)
+    transfers = Transfers(kvd.send, 1) if random.random() < 0.8 or slow_tiers else None
     scheduler = Scheduler(limits, Cache(groups, units), transfers)
+    scheduler.costs.learn_prefill(Work(1024, 1024**2 / 2), 1.0)
     texts, replies, open_requests, ids = [[1]], {}, {}, itertools.count()
+    if slow_tiers:  # Long prompts that come again, mostly from kvd.
+        texts, new_tokens, reply_tokens = [random.choices(range(251), k=600)], [0, 5], [1, 3]
     finished_steps, unsent, stops = [], 4 if crowded else 10, Counter()
     # Some situations last for a moment only, so a crowded run stops whatever request is in one of them.
     hunted = SITUATIONS[seed // 3 % 3] if crowded else None
@@ -64,6 +68,7 @@ def simulate(groups, seed):
     for _ in range(100_000):
         for seq in [seq for seq in open_requests.values() if situation(seq) == hunted and random.random() < 0.7]:
             stop(seq)
+        stops["paused"] += any(seq.phase is Phase.PAUSED for seq in open_requests.values())
         event = random.random()
         if event < 0.03 and unsent:
             unsent -= 1
@@ -81,9 +86,11 @@ def simulate(groups, seed):
             scheduler.add(open_requests[request.id])
         elif 0.03 < event < 0.0315 and open_requests and not crowded:
             stop(random.choice(list(open_requests.values())))
-        elif 0.04 < event < 0.043:
+        elif 0.04 < event < (0.09 if slow_tiers else 0.043):
             for pool in scheduler.cache.pools:
                 pool.forget()
+        elif slow_tiers and 0.09 < event < 0.16:
+            scheduler.admission.slow_hits.observe(kvd.report())
         elif event < 0.25 and kvd.under_way:
             transfers.collect(kvd.finish_one())
             scheduler.publisher.flush()
@@ -93,6 +100,7 @@ def simulate(groups, seed):
             for seq, output in scheduler.commit(finished_steps.pop(0)):
                 request = seq.request
                 replies[request.id] += output.tokens
+                assert sum((output.cached or {}).values()) < len(request.prompt)
                 if output.finish:
                     assert replies[request.id] == continuation(request.prompt, request.max_tokens)
                     del open_requests[request.id]
@@ -104,7 +112,8 @@ def simulate(groups, seed):
     assert scheduler.is_idle and not open_requests, stats
     assert not any(stats.units_in_use.values()) and not kvd.matches
     events = {"preemptions": stats.preemptions, "failed_loads": stats.failed_loads, "mixed_steps": device.mixed_steps}
-    return Counter(stats.cached_tokens | events) + stops
+    events |= {"prefetched": kvd.prefetched, "cancelled": len(kvd.cancelled)}
+    return Counter(stats.cached_tokens | stats.lookup_stops | events) + stops
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -113,3 +122,10 @@ def test_answers_are_right_and_nothing_leaks(model):
         (simulate(MODELS[model], seed) for seed in range(int(os.environ.get("SIMULATION_SEEDS", 36)))), Counter()
     )
     assert all(seen[kind] for kind in ("gpu", "ram", "preemptions", "failed_loads", "mixed_steps", *SITUATIONS)), seen
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_same_with_slow_tiers_whose_speeds_keep_changing(model):
+    seeds = range(int(os.environ.get("SIMULATION_SEEDS", 36)) // 2)
+    seen = sum((simulate(MODELS[model], seed, slow_tiers=True) for seed in seeds), Counter())
+    assert all(seen[kind] for kind in ("disk", "remote", "slow_tier", "prefetched", "cancelled", "paused")), seen

@@ -17,7 +17,7 @@ class Machine:
     def __init__(self, stack, *flags):
         self.kvd = stack.enter_context(Kvd("--ram", "32M", "--remote-timeout", "20", *flags))
         self.engine = stack.enter_context(
-            Server(checkpoint(MODEL), "--skip-tokenizer-init", "--kvd", self.kvd.directory)
+            Server(checkpoint(MODEL), "--skip-tokenizer-init", "--kvd", self.kvd.directory, "--always-load-hits")
         )
         wait_for(lambda: (status := self.kvd.status()).clients and all(tier.healthy for tier in status.tiers))
 

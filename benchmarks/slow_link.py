@@ -1,0 +1,159 @@
+"""SmolLM2 on the CPU, with its hits in a Redis server behind a throttled link. It needs redis-server or valkey-server.
+
+    python -m benchmarks.slow_link [--lengths 256,1024,2048] [--rates 4,1000,32] [--repeats 3]
+
+Three engines take turns: one that chooses, one with --always-load-hits, and one without kvd. The first request at each
+rate meets a link that has just changed, and is shown by itself. Last, the link stalls half way through a load.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import math
+import random
+import socket
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.serving import daemon
+from inferd.bench.client import Endpoint, Timing
+from inferd.bench.first_token import push_below_ram
+from inferd.bench.launch import ServerProcess
+from tests.support.valkey_servers import Server
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPLY_TOKENS = 4
+PAUSE_S = 1.0
+"""Before each request, so that none competes with the last one's stores."""
+_PIECE_BYTES = 64 << 10
+_BURST_S = 0.002
+
+
+class Link:
+    """A port on loopback that leads to another. The replies on all its connections share `bytes_per_s`."""
+
+    def __init__(self, target_port: int) -> None:
+        self.bytes_per_s = math.inf
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._target_port = target_port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._lock, self._free_at_s = threading.Lock(), 0.0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self) -> None:
+        while True:
+            near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._target_port))
+            for source, sink in ((near, far), (far, near)):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                threading.Thread(target=self._carry, args=(source, sink, source is far), daemon=True).start()
+
+    def _carry(self, source: socket.socket, sink: socket.socket, is_throttled: bool) -> None:
+        with source, contextlib.suppress(OSError):
+            while data := source.recv(_PIECE_BYTES):
+                if is_throttled:
+                    self._wait_for(len(data))
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def _wait_for(self, size_bytes: int) -> None:
+        self.flowing.wait()
+        with self._lock:
+            now_s = time.monotonic()
+            due_s = self._free_at_s = max(self._free_at_s, now_s - _BURST_S) + size_bytes / self.bytes_per_s
+        if due_s > now_s:
+            time.sleep(due_s - now_s)
+
+
+class Bench:
+    def __init__(self, link: Link, kvd: Path, engines: dict[str, Endpoint]) -> None:
+        self._link, self._kvd, self._engines = link, kvd, engines
+        self._replies: dict[int, set[str]] = {}
+
+    async def ask(self, engine: str, tokens: int, megabytes_per_s: float, stall_after_s: float | None = None) -> Timing:
+        """The prompt lies in the remote tier alone."""
+        link, endpoint = self._link, self._engines[engine]
+        link.bytes_per_s = math.inf
+        await endpoint.reset_prefix_cache()
+        await push_below_ram(self._engines["always"], self._kvd)
+        await asyncio.sleep(PAUSE_S)
+        link.bytes_per_s = megabytes_per_s * 1e6
+        if stall_after_s is not None:
+            asyncio.get_running_loop().call_later(stall_after_s, link.flowing.clear)
+        timing = await endpoint.complete(random.Random(tokens).choices(range(100, 40_000), k=tokens), REPLY_TOKENS)
+        link.flowing.set()
+        self._replies.setdefault(tokens, set()).add(timing.text)
+        return timing
+
+    async def run(self, lengths: list[int], rates: list[float], repeats: int) -> None:
+        for tokens in lengths:
+            await self.ask("always", tokens, math.inf)
+        print("MB/s  tokens  recomputed ms  always loaded ms  chosen ms  later than the better  chose")
+        for rate in rates:
+            first = await self.ask("choosing", lengths[-1], rate)
+            for tokens in lengths:
+                turns = [[await self.ask(name, tokens, rate) for name in self._engines] for _ in range(repeats)]
+                chosen, always, without = zip(*turns, strict=True)
+                times_s = [statistics.median(timing.first_token_s for timing in run) for run in (without, always)]
+                _print_row(rate, tokens, times_s, list(chosen))
+            _print_row(rate, lengths[-1], times_s, [first], ", as the first at this rate")
+        stall_s = times_s[1] / 2
+        stalled = await self.ask("choosing", lengths[-1], rates[-1], stall_s)
+        print(
+            f"With a stall after {1e3 * stall_s:.0f} ms: {1e3 * stalled.first_token_s:.0f} ms, "
+            f"with {stalled.cached_tokens} tokens loaded ({stalled.hit_end})."
+        )
+        print(f"Each prompt always had the same reply: {all(len(texts) == 1 for texts in self._replies.values())}")
+
+
+def _print_row(rate: float, tokens: int, others_s: list[float], chosen: list[Timing], remark: str = "") -> None:
+    chosen_s = statistics.median(timing.first_token_s for timing in chosen)
+    ways = " or ".join(sorted({"to load" if timing.cached_tokens else "to compute" for timing in chosen}))
+    print(
+        f"{rate:4g} {tokens:7} {1e3 * others_s[0]:14.0f} {1e3 * others_s[1]:17.0f} {1e3 * chosen_s:10.0f} "
+        f"{chosen_s / min(others_s) - 1:+22.1%}  {ways}{remark}",
+        flush=True,
+    )
+
+
+@contextlib.contextmanager
+def _servers() -> Iterator[tuple[Link, Path, dict[str, str]]]:
+    with contextlib.ExitStack() as stack:
+        redis = Server(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(redis.close)
+        link = Link(redis.port)
+        remote = ["--remote", f"redis://127.0.0.1:{link.port}", "--remote-compression", "none"]
+        kvd = stack.enter_context(daemon("--ram", "512M", *remote))
+        engines = {
+            "choosing": ["--kvd", str(kvd)],
+            "always": ["--kvd", str(kvd), "--always-load-hits"],
+            "without": ["--kv-offloading-size", "0"],
+        }
+        common = [MODEL, "--device", "cpu", "--kv-cache-memory-bytes", "256M", "--max-num-seqs", "4"]
+        yield link, kvd, {name: stack.enter_context(ServerProcess(common + own)).url for name, own in engines.items()}
+
+
+async def _measure(lengths: list[int], rates: list[float], repeats: int) -> None:
+    with _servers() as (link, kvd, urls):
+        async with contextlib.AsyncExitStack() as stack:
+            engines = {name: await stack.enter_async_context(Endpoint(url)) for name, url in urls.items()}
+            await Bench(link, kvd, engines).run(lengths, rates, repeats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--lengths", default="256,1024,2048", help="in tokens, ascending")
+    parser.add_argument("--rates", default="4,1000,32", help="in MB/s; loading should pay at the last")
+    parser.add_argument("--repeats", type=int, default=3)
+    flags = parser.parse_args()
+    asyncio.run(_measure([*map(int, flags.lengths.split(","))], [*map(float, flags.rates.split(","))], flags.repeats))
+
+
+if __name__ == "__main__":
+    main()
