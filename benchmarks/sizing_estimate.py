@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvd import replay
+from kvd import replay, traces
 from kvd.cli.output import table
 from tests.support import trace_player
 from tests.support.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
@@ -25,8 +25,8 @@ def _estimator_use(daemon_pid: int) -> tuple[float, int]:
     return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK"), int(fields[23]) * os.sysconf("SC_PAGESIZE")
 
 
-def measure(prompts: list[replay.Prompt], capacity_tokens: int, snapshot_pages: int) -> bool:
-    shape = replay.Shape(TOKEN_BYTES, snapshot_pages * 4096)
+def measure(prompts: list[traces.Prompt], capacity_tokens: int, snapshot_pages: int) -> bool:
+    shape = traces.Shape(TOKEN_BYTES, snapshot_pages * 4096)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as parent,
         DaemonProcess(f"{parent}/kvd", ram=capacity_tokens * TOKEN_BYTES) as daemon,
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[3 * 10**6], help="the capacities of the daemon")
     parser.add_argument("--snapshot-blocks", type=int, nargs="+", default=[0, 37], help="37 is Qwen3.5-27B's")
     arguments = parser.parse_args()
-    prompts = replay.read_trace(arguments.trace, TRACE_BLOCK_TOKENS).prompts
+    prompts = traces.read_trace(arguments.trace, TRACE_BLOCK_TOKENS).prompts
     close = [measure(prompts, tokens, pages) for tokens in arguments.tokens for pages in arguments.snapshot_blocks]
     raise SystemExit(not all(close))
 

@@ -61,12 +61,13 @@ def replay(
     from tqdm import tqdm
 
     from kvd import replay as replaying
+    from kvd.traces import Shape, read_trace
 
     if token_size == 0:
         raise click.BadParameter("a token takes at least one byte", param_hint="--token-size")
-    prompts, block_tokens, recorded = replaying.read_trace(trace, block_tokens)
+    prompts, block_tokens, recorded = read_trace(trace, block_tokens)
     token_bytes, snapshot_bytes = astuple(recorded) if recorded and not model else _SHAPES[model or "attention"]
-    shape = replaying.Shape(token_size or token_bytes, snapshot_bytes if snapshot_size is None else snapshot_size)
+    shape = Shape(token_size or token_bytes, snapshot_bytes if snapshot_size is None else snapshot_size)
     sizes = [_capacity_bytes(text, shape.token_bytes) for option in capacities for text in option.split(",")]
     with tqdm(total=len(sizes) * len(prompts), desc="replaying", unit=" prompts", leave=False, disable=None) as bar:
         outcomes = [replaying.replay(prompts, block_tokens, shape, size_bytes, bar.update) for size_bytes in sizes]

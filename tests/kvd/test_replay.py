@@ -5,7 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from kvd.cli import main
-from kvd.replay import Shape, read_trace, replay
+from kvd.replay import replay
+from kvd.traces import Shape, read_trace
 from tests.support.shared import shared_file
 
 TOKEN_BYTES = 64 << 10

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kvd import protocol, replay
+from kvd import protocol, replay, traces
 from kvd.core import traffic
 from kvd.protocol import GroupSpec
 from kvd.sizing import shadow
@@ -43,13 +43,13 @@ def test_it_lies_within_three_points_of_a_replay_of_a_real_trace(monkeypatch):
     """benchmarks/sizing_estimate.py does this with the whole trace, a real daemon, every scale and both shapes."""
     monkeypatch.setattr("kvd.sizing.estimator.SCALES", (0.5, 4.0))
     monkeypatch.setattr(shadow, "_UNITS", 1 << 15)  # so that spans have several blocks, as beside a large tier
-    prompts = replay.read_trace(shared_file("traces/conversation_trace.jsonl")).prompts[:700]
+    prompts = traces.read_trace(shared_file("traces/conversation_trace.jsonl")).prompts[:700]
     rig, snapshot_pages = Watched(16384, payload=False), 37
     engine = rig.client(trace_player.groups(snapshot_pages))
     for prompt in prompts:
         trace_player.play(engine, prompt)
         estimate = rig.estimate()
-    shape, rates = replay.Shape(TOKEN_BYTES, snapshot_pages * 4096), []
+    shape, rates = traces.Shape(TOKEN_BYTES, snapshot_pages * 4096), []
     for what_if in estimate.what_ifs:
         rates.append(replay.replay(prompts, TRACE_BLOCK_TOKENS, shape, what_if.capacity_bytes).hit_rate)
         assert what_if.hit_tokens / estimate.lookup_tokens == pytest.approx(rates[-1], abs=0.03)
