@@ -10,7 +10,7 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from inferd.bench.errors import BenchError
+from inferd.bench.errors import BenchError, RefusedError
 
 _CONNECT_TIMEOUT_S = 10.0
 _SILENCE_TIMEOUT_S = 3600.0
@@ -89,20 +89,21 @@ class Endpoint:
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def complete(self, prompt: list[int], max_tokens: int, **fields: Any) -> Timing:
-        return await self._stream("/v1/completions", max_tokens, {"prompt": prompt} | fields)
+    async def complete(self, prompt: list[int], max_tokens: int, into: Timing | None = None, **fields: Any) -> Timing:
+        """`into` lets the caller follow the reply while it comes."""
+        return await self._stream("/v1/completions", max_tokens, {"prompt": prompt} | fields, into or Timing())
 
     async def chat(self, messages: list[dict[str, str]], max_tokens: int, **fields: Any) -> Timing:
-        return await self._stream("/v1/chat/completions", max_tokens, {"messages": messages} | fields)
+        return await self._stream("/v1/chat/completions", max_tokens, {"messages": messages} | fields, Timing())
 
     async def reset_prefix_cache(self) -> None:
         async with self._request("POST", "/reset_prefix_cache"):
             pass
 
-    async def _stream(self, path: str, max_tokens: int, fields: dict[str, Any]) -> Timing:
+    async def _stream(self, path: str, max_tokens: int, fields: dict[str, Any], timing: Timing) -> Timing:
         body = {"model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         data = msgspec.json.encode(body | {"stream_options": {"include_usage": True}} | fields)
-        timing, rest = Timing(), b""
+        rest = b""
         sent_s = time.perf_counter()
         async with self._request("POST", path, data) as response:
             async for received in response.content.iter_any():
@@ -122,7 +123,7 @@ class Endpoint:
         try:
             async with self._session.request(method, self.url + path, data=data) as response:
                 if response.status != 200:
-                    raise BenchError(
+                    raise (RefusedError if response.status in (429, 503) else BenchError)(
                         f"{self.url}{path} answered {response.status}: {await response.content.read(500)!r}"
                     )
                 yield response

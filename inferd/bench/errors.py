@@ -3,3 +3,7 @@
 
 class BenchError(Exception):
     """A measurement could not be made."""
+
+
+class RefusedError(BenchError):
+    """The server is too busy for a request."""
