@@ -225,6 +225,7 @@ class Reserve(Message):
     blocks: bytes  # int32 [n]: position in the chain
     priorities: bytes  # uint8 [n]: 1 for a resume point that should outlive others, or 0
     tenant: Annotated[int, msgspec.Meta(ge=0)] = 0  # a label from `kvd.tenants`
+    urgent: bool = False  # evict what has not reached the disk yet, rather than wait for it
 
 
 class Reserved(Message):

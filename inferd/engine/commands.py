@@ -147,6 +147,7 @@ class Store(msgspec.Struct, tag=True):
     items: list[Stored]
     tenant: int
     after_step: int
+    is_urgent: bool = False
 
 
 class Supersede(msgspec.Struct, tag=True):

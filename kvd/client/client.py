@@ -89,20 +89,25 @@ class Client(Index):
         found = self.lookup({}, loose={columns.group: columns.keys for columns in objects}, count=False)
         return self._loader.load_when_found(found, wanted, after)
 
-    def store(self, items: Sequence[Item], after: int | None = None, *, tenant: int = NO_TENANT) -> Future[int]:
+    def store(
+        self, items: Sequence[Item], after: int | None = None, *, tenant: int = NO_TENANT, urgent: bool = False
+    ) -> Future[int]:
         """`store_columns` for single items. The future gives the number of objects that this call made visible."""
-        return self.store_columns(as_columns(items), after, tenant=tenant).visible
+        return self.store_columns(as_columns(items), after, tenant=tenant, urgent=urgent).visible
 
     def store_columns(
-        self, objects: Sequence[Columns], after: int | None = None, *, tenant: int = NO_TENANT
+        self, objects: Sequence[Columns], after: int | None = None, *, tenant: int = NO_TENANT, urgent: bool = False
     ) -> Storing:
-        """Store those of the objects that kvd lacks, in the order of the calls. `tenant` is a `tenant_label`."""
+        """Store those of the objects that kvd lacks, in the order of the calls. `tenant` is a `tenant_label`.
+
+        An `urgent` store does not wait for a disk that has fallen behind, which then misses some objects.
+        """
         if not 0 <= tenant < 2**64:
             raise ValueError("a tenant is a label from tenant_label")
         batches: list[Batch] = []
         for layout, columns in self._with_layouts(objects):
             if layout.group.writes:
-                batches += split(layout, columns, tenant, first=not batches)
+                batches += split(layout, columns, tenant, urgent, first=not batches)
         return self._storer.store({columns.group: count_keys(columns.keys) for columns in objects}, batches, after)
 
     def close(self) -> None:

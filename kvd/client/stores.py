@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     request: protocol.Reserve
 
 
-def split(layout: Layout, columns: Columns, tenant: int, first: bool) -> list[Batch]:
+def split(layout: Layout, columns: Columns, tenant: int, urgent: bool, first: bool) -> list[Batch]:
     """`first` begins a store. Its batches start small, since no copy runs until the first has its room."""
     count = count_keys(columns.keys)
     slots = layout.checked_slots(columns.slots, count)
@@ -65,7 +65,7 @@ def split(layout: Layout, columns: Columns, tenant: int, first: bool) -> list[Ba
         rows, span = slice(start, start + step), slice(start * KEY_BYTES, (start + step) * KEY_BYTES)
         keys, parents = bytes(columns.keys[span]), bytes(columns.parents[span])
         blocks_and_priorities = numbers[0][rows].tobytes(), numbers[1][rows].tobytes()
-        request = protocol.Reserve(layout.index, keys, parents, *blocks_and_priorities, tenant)
+        request = protocol.Reserve(layout.index, keys, parents, *blocks_and_priorities, tenant, urgent)
         batches.append(Batch(layout, start, slots[rows], request))
         start, step = start + step, min(most, 2 * step)
     return batches

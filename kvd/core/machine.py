@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 RESERVE_WAIT_S = 1.0
 MAX_CLIENTS = 1024
 _DISK_PATIENCE_S = 2.0  # a disk that has finished no write for so long is not waited for
+_URGENCY_S = 2.0  # after an urgent store, nothing waits for the disk's writes for so long
 _CHORES_S = 0.1
 _RANKING_DELAY_S = 0.002  # the thread that sends a store's last reply may be waiting for this one's core
 _WINDOW_BYTES = 128 << 20
@@ -76,7 +77,7 @@ class Machine:
         self._feed = Feed({protocol.RAM: store.catalog} | lower)
         self._reserving: deque[tuple[Call, Session, Batch]] = deque()
         self._lease_timeout_s = lease_timeout_s
-        self._chores_s = self._ranking_s = 0.0
+        self._chores_s = self._ranking_s = self._urgent_until_s = 0.0
 
     def inherit(self, reservations: dict[int, np.ndarray], survivors: Mapping[int, int]) -> None:
         """Set aside the last daemon's reservations, by team, for the clients that outlived it, each with its team."""
@@ -189,6 +190,8 @@ class Machine:
                 return session.unanswered.add(call.request)
             case protocol.Reserve():
                 self._reserving.append((call, session, Batch.parse(session, request)))
+                if request.urgent:
+                    self._urgent_until_s = self.now_s + _URGENCY_S
                 self.traffic.note(self.now_s, session, request)
                 session.unanswered.add(call.request)
                 return self._place_reservations()
@@ -296,7 +299,7 @@ class Machine:
     def _unsaved(self) -> np.ndarray | None:
         """The objects to keep from eviction, as they are about to reach a disk."""
         level = self.levels[0] if self.levels else None
-        if level is None or level.tier.code != protocol.DISK or level.idle:
+        if level is None or level.tier.code != protocol.DISK or level.idle or self.now_s < self._urgent_until_s:
             return None
         return level.unsaved if self.now_s - level.progress_s < _DISK_PATIENCE_S else None
 

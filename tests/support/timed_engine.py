@@ -66,7 +66,7 @@ class TimedKvd:
         self.tier, self.bytes_per_s, self.latency_s, self.ram_bytes = tier, bytes_per_s, 0.001, ram_bytes
         self.now_s = 0.0
         self.objects = {}
-        self.read_bytes = 0
+        self.read_bytes = self.urgent_stores = 0
         self._sizes = [OBJECT_BYTES[group] for group in groups]
         self._meter, self._tickets = Speedometer(tier), itertools.count()
         self._queue, self._credit_bytes = {}, 0.0
@@ -81,6 +81,7 @@ class TimedKvd:
                 del self._matches[command.lookup]
             case Store():
                 self.objects |= {(item.group, item.key): RAM for item in command.items}
+                self.urgent_stores += command.is_urgent
                 self._answers.append(Done(command.id))
             case Load():
                 keys = self._matches.pop(command.lookup)

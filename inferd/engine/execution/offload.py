@@ -96,7 +96,8 @@ class Offload:
             case Store(items=stored):
                 event = self._event_of_step(command.after_step)
                 items = [Item(names[s.group], s.block, s.key, s.parent, s.unit, s.priority) for s in stored]
-                self._watch(command, self.client.store(items, _handle(event), tenant=command.tenant), event)
+                visible = self.client.store(items, _handle(event), tenant=command.tenant, urgent=command.is_urgent)
+                self._watch(command, visible, event)
             case Supersede(group=group, keys=keys):
                 self.client.supersede(names[group], keys)
             case Touch(group=group, keys=keys) if self._leads:

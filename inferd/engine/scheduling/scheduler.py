@@ -64,6 +64,7 @@ class Scheduler:
         batch = self.in_flight.popleft()
         if self._transfers is not None:
             self._transfers.finished_step = batch.step.number
+            self._transfers.stores_are_urgent = len(self._sequences) > 1
         self._batcher.pace.learn(batch.work, result.seconds)
         self.costs.learn_step(batch.work, result.seconds)
         outputs = []

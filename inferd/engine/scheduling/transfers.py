@@ -14,6 +14,8 @@ class Transfers:
         self.send = send
         self.finished_step = 0
         """Copies wait for this step on each rank. No later one reads or writes what they touch."""
+        self.stores_are_urgent = False
+        """A store holds its pages, so one that waits for kvd's disk would hold up other requests."""
         self._ranks = ranks
         self._ids = itertools.count(1)
         self._open: dict[int, tuple[Callable[[Done], None], list[Done]]] = {}
@@ -42,7 +44,7 @@ class Transfers:
         return self._start(Load(next(self._ids), lookup, units, self.finished_step), then)
 
     def store(self, items: list[Stored], tenant: int, then: Callable[[Done], None]) -> int:
-        return self._start(Store(next(self._ids), items, tenant, self.finished_step), then)
+        return self._start(Store(next(self._ids), items, tenant, self.finished_step, self.stores_are_urgent), then)
 
     def collect(self, done: Done) -> None:
         then, answers = self._open[done.id]

@@ -161,3 +161,12 @@ def test_the_hits_of_waiting_requests_are_read_into_a_share_of_ram_in_the_queues
     times_s = [engine.finish(reply).first_token_s for reply in replies]
     assert all(reply.cached == {"disk": 4032} for reply in replies)
     assert times_s[read_hits - 1] < 50 * 0.026 + read_hits * 0.03
+
+
+def test_stores_wait_for_a_disk_only_while_no_other_request_could_be_held_up():
+    engine = TimedEngine(MODELS["hybrid"], GB)
+    engine.ask([0] * 1000)
+    assert not engine.kvd.urgent_stores
+    engine.send([1], max_tokens=50)
+    engine.ask([2] * 1000)
+    assert engine.kvd.urgent_stores

@@ -8,7 +8,7 @@ from kvd.core.machine import RESERVE_WAIT_S
 from kvd.core.ram import namespaces
 from kvd.core.requests.reservations import STRAGGLER_S
 from kvd.protocol import Envelope, GroupSpec
-from tests.support.core_rig import Rig
+from tests.support.core_rig import DiskRig, Rig
 from tests.support.wire import KV, STATE, chain, object_key, reserve_request, unpack
 
 WINDOW = GroupSpec("window", "window", 4096, window_blocks=3)
@@ -278,3 +278,15 @@ def test_a_large_pool_frees_room_for_the_next_store_but_not_from_the_last(pool_o
     assert len(rig.visible()) == pool_objects - freed
     assert client.positions(chain(number, blocks))[-1] == blocks
     rig.audit(idle=True)
+
+
+@pytest.mark.parametrize("urgent", [False, True])
+def test_only_an_urgent_store_evicts_what_a_slow_disk_has_yet_to_write(urgent, monkeypatch):
+    rig = DiskRig(pages=16)
+    monkeypatch.setattr(rig.machine.tiers[0], "can_write", lambda: False)
+    client = rig.client()
+    client.put(chain("first", 4))
+    request = reserve_request(0, chain("second", 2), [0, 1])
+    request.urgent = urgent
+    assert (client.poll(client.send(request)) is not None) == urgent
+    assert rig.machine.counters["unwritten_objects_disk"] == 2 * urgent
