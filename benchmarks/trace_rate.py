@@ -4,7 +4,7 @@
 
 The defaults suit a GPU of 80 GB, with random weights. A slice of whole chats stands for the trace, and the caches are
 small so that it outgrows them. Replies are cut short, so the rate is that of prefill. Beside each measurement stand the
-hit share that `kvd replay` predicts, and the rate if it rose as the tokens left to compute fall.
+hit share that `kvd replay` predicts, and the rate that a plain queue would keep with that share and free hits.
 """
 
 import argparse
@@ -41,11 +41,7 @@ from kvd.traces import Prompt, Shape, Trace, read_trace
 SETUPS = ("RAM and disk", "RAM", "without kvd")
 """In the order of their runs. One engine serves them all, while its daemon is restarted and then stopped."""
 REPLY_TOKENS = 8
-FIRST_LOAD = 0.85
-"""The share of the device's time that the first trial is planned to use."""
-FIRST_STEP = 1.1
-LEAST_TRIALS, MOST_TRIALS = 3, 5
-_BETWEEN_TRIALS_S = 3
+FIRST_STEP, MAX_TRIALS = 1.1, 8
 _SHAPE = re.compile(r"Cache: ([\d,]+) bytes per token and ([\d,]+) per snapshot")
 
 
@@ -69,6 +65,21 @@ def predicted_shares(trace: Trace, shape: Shape, flags: argparse.Namespace) -> d
         for size in (flags.disk_size, flags.ram, flags.gpu_cache)
     )
     return dict(zip(SETUPS, (disk.hit_rate, ram.hit_rate, gpu.lru_hit_rate), strict=True))
+
+
+def queue_rate(traffic: Traffic, tokens_per_s: float, limit_s: float) -> float:
+    """The highest rate that keeps the limit if prompts are computed one after another, to 1%."""
+
+    def is_kept(rate: float) -> bool:
+        speed, done_s, late = traffic.speed_for(rate), 0.0, 0
+        for request in traffic.requests:
+            done_s = max(done_s, request.arrival_s / speed) + request.prompt_tokens / tokens_per_s
+            late += done_s - request.arrival_s / speed > limit_s
+        return late <= len(traffic.requests) // 10
+
+    if (rate := next(filter(is_kept, (1000 * 0.99**step for step in range(1000))), None)) is None:
+        raise SystemExit(f"At {tokens_per_s:,.0f} tokens a second no rate keeps the limit; lower --max-input-len.")
+    return rate
 
 
 @contextlib.contextmanager
@@ -98,22 +109,23 @@ class Runs:
         self, endpoint: Endpoint, traffic: Traffic, shares: dict[str, float], flags: argparse.Namespace
     ) -> None:
         self._endpoint, self._traffic, self._shares, self._flags = endpoint, traffic, shares, flags
-        self._cold_rate = 0.0
-        """The best guess so far at the rate if nothing hit."""
+        self._predicted_rates: dict[str, float] = {}
+        self._correction = 0.9
+        """The last search's result as a share of its prediction, from which the next one starts."""
         self.searches: dict[str, rate_search.RateSearch] = {}
 
-    async def guess(self) -> None:
+    async def predict(self) -> None:
         sample = random.Random(0).sample(self._traffic.requests, min(12, len(self._traffic.requests)))
         prompts = [self._traffic.prompt(request, b"guess %d" % index) for index, request in enumerate(sample)]
         started_s = time.perf_counter()
         await asyncio.gather(*(self._endpoint.complete(prompt, 2) for prompt in prompts))
         tokens_per_s = sum(map(len, prompts)) / (time.perf_counter() - started_s)
-        mean_tokens = sum(request.prompt_tokens for request in self._traffic.requests) / len(self._traffic.requests)
-        print(f"Cold prompts of {mean_tokens:,.0f} tokens on average, at {tokens_per_s:,.0f} a second.", flush=True)
-        self._cold_rate = FIRST_LOAD * tokens_per_s / mean_tokens
+        print(f"Cold prompts are computed at {tokens_per_s:,.0f} tokens a second.", flush=True)
+        for setup, share in self._shares.items():
+            self._predicted_rates[setup] = queue_rate(self._traffic, tokens_per_s / (1 - share), self._flags.limit)
 
     async def search(self, setup: str, kvd: Path | None, ends_s: float) -> None:
-        endpoint, traffic, computed_share = self._endpoint, self._traffic, 1 - self._shares[setup]
+        endpoint, traffic, predicted = self._endpoint, self._traffic, self._predicted_rates[setup]
 
         async def trial(rate: float) -> Replay:
             await endpoint.reset_prefix_cache()
@@ -123,14 +135,16 @@ class Runs:
             print(f"{setup}: {result}", flush=True)
             return result
 
-        rate = self._cold_rate / computed_share
-        share_s = (ends_s - time.monotonic()) / (len(SETUPS) - len(self.searches))
-        trials = min(MOST_TRIALS, max(LEAST_TRIALS, int(share_s / (len(traffic.requests) / rate + _BETWEEN_TRIALS_S))))
-        found = self.searches[setup] = await rate_search.search(trial, rate, trials, FIRST_STEP)
-        self._cold_rate = (found.highest_rate_kept or (found.lowest_rate_missed or rate) / FIRST_STEP) * computed_share
+        def has_time_for(rate: float) -> bool:
+            return time.monotonic() + len(traffic.requests) / rate < own_end_s
+
+        own_end_s = time.monotonic() + (ends_s - time.monotonic()) / (len(SETUPS) - len(self.searches))
+        found = await rate_search.search(trial, self._correction * predicted, MAX_TRIALS, FIRST_STEP, has_time_for)
+        self.searches[setup] = found
+        if found.highest_rate_kept:
+            self._correction = found.highest_rate_kept / predicted
 
     def rows(self) -> list[dict[str, Any]]:
-        base = self.searches[SETUPS[-1]].highest_rate_kept
         rows = []
         for setup in reversed(SETUPS):
             found, share = self.searches[setup], self._shares[setup]
@@ -140,7 +154,7 @@ class Runs:
                     "setup": setup,
                     "rate_kept": found.highest_rate_kept,
                     "rate_missed": found.lowest_rate_missed,
-                    "predicted_rate": base and base * (1 - self._shares[SETUPS[-1]]) / (1 - share),
+                    "predicted_rate": self._predicted_rates[setup],
                     "hit_share": best and best.hit_share,
                     "predicted_share": share,
                     "p90_ms": best and best.first_token_p90_ms,
@@ -168,7 +182,7 @@ async def measure(flags: argparse.Namespace, folder: Path, kvd: Path) -> list[di
         shares = predicted_shares(trace, Shape(*(int(size.replace(",", "")) for size in sizes.groups())), flags)
         runs = Runs(await stack.enter_async_context(Endpoint(server.url)), traffic, shares, flags)
         empty_ram(kvd)
-        await runs.guess()
+        await runs.predict()
         await runs.search(SETUPS[0], kvd, ends_s)
         with_disk.close()
         with daemon(kvd, "--ram", flags.ram):
@@ -182,7 +196,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="in Mooncake's format")
     parser.add_argument("--shape", choices=shapes.SHAPES, default="Qwen3.6-35B-A3B-FP8")
     parser.add_argument("--model", type=Path, help="a folder with a config.json, in place of the shape")
-    parser.add_argument("--minutes", type=float, default=30, help="of the trace, from which chats are picked")
+    parser.add_argument("--minutes", type=float, default=15, help="of the trace, from which chats are picked")
     parser.add_argument("--requests", type=int, default=128)
     parser.add_argument("--max-input-len", type=int, default=32_768)
     parser.add_argument("--gpu-cache", default="3G")
@@ -190,7 +204,7 @@ def main() -> None:
     parser.add_argument("--disk-size", default="40G")
     parser.add_argument("--disk", default="/var/tmp", help="where the disk tier goes")
     parser.add_argument("--limit", type=float, default=2, help="in seconds")
-    parser.add_argument("--seconds", type=float, default=270, help="the time to plan for, the server's start included")
+    parser.add_argument("--seconds", type=float, default=280, help="the time to plan for, the server's start included")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=flags.disk) as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as pool:

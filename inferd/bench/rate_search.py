@@ -20,13 +20,20 @@ class RateSearch:
 
 
 async def search(
-    trial: Callable[[float], Awaitable[Replay]], first_rate: float, max_trials: int, first_step: float = 1.5
+    trial: Callable[[float], Awaitable[Replay]],
+    first_rate: float,
+    max_trials: int,
+    first_step: float = 1.5,
+    has_time_for: Callable[[float], bool] = lambda rate: True,
 ) -> RateSearch:
-    """Steps away from `first_rate`, by a factor that is squared each time, until the outcome changes. Then bisects."""
+    """Steps away from `first_rate`, by a factor that is squared each time, until the outcome changes. Then bisects.
+
+    Once a rate has been kept, it tries only those that it `has_time_for`.
+    """
     trials: list[Replay] = []
     kept = missed = None
     rate, step = first_rate, first_step
-    while len(trials) < max_trials:
+    while len(trials) < max_trials and (kept is None or has_time_for(rate)):
         trials.append(await trial(rate))
         kept, missed = (rate, missed) if trials[-1].kept_limit else (kept, rate)
         if kept is None or missed is None:

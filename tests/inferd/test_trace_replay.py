@@ -154,3 +154,11 @@ def test_bad_input_is_named(server, tmp_path, text, flags, message):
         (tmp_path / "trace").write_text(text)
     result = bench(server, tmp_path / "trace", *flags)
     assert result.exit_code and message in result.stderr, result.output
+
+
+def test_a_search_that_is_out_of_time_still_finds_a_rate_that_is_kept():
+    async def trial(rate):
+        return SimpleNamespace(kept_limit=rate <= 1)
+
+    found = asyncio.run(rate_search.search(trial, 4, 9, first_step=2, has_time_for=lambda rate: False))
+    assert (len(found.trials), found.highest_rate_kept, found.lowest_rate_missed) == (3, 0.5, 2)
