@@ -182,6 +182,7 @@ TABLE: list[Row] = [
     works("--no-enable-prefix-caching", is_flag=True, help="No request reuses another's work, and kvd is not used."),
     # kvd.
     works("--kvd", "kvd_dir", metavar="DIR", help="Attach to this daemon.  [default: start a private one]"),
+    works("--always-load-hits", is_flag=True, help="Even where computing beats kvd's disk or remote tier."),
     works(
         "--kv-offloading-size",
         type=Parsed("gib", values.gib_as_bytes),
