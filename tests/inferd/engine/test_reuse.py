@@ -85,9 +85,9 @@ def test_a_missing_snapshot_shrinks_the_hit_to_the_one_before(model, monkeypatch
     client = driver.engine.worker.offload.client
     store = client.store
 
-    def without_the_last_snapshot(items, after, tenant):
+    def without_the_last_snapshot(items, after, **options):
         kept = [item for item in items if item.group not in ("state", "sliding") or item.block != 5]
-        return store(kept, after, tenant=tenant)
+        return store(kept, after, **options)
 
     prompt = tiny.prompt(5, 400)
     with monkeypatch.context() as patch:
@@ -116,7 +116,7 @@ def test_only_windows_at_snapshots_are_stored_and_pages_behind_the_window_are_fr
         client, stored, most = driver.engine.worker.offload.client, [], 0
         store = client.store
         monkeypatch.setattr(
-            client, "store", lambda items, after, tenant: stored.extend(items) or store(items, after, tenant=tenant)
+            client, "store", lambda items, after, **options: stored.extend(items) or store(items, after, **options)
         )
         driver.submit(tiny.prompt(7, 1300), 4)
         while not driver.engine.is_idle:
