@@ -39,7 +39,7 @@ def main(directory: Path, daemon_pid: int) -> None:
     while os.getppid() == daemon_pid:
         with contextlib.suppress(KvdError), Admin(directory) as admin:  # A stalled daemon may come back.
             estimator = estimator or Estimator(_tier_bytes(admin))
-            while True:
+            while os.getppid() == daemon_pid:  # Whoever answers may be the next daemon already.
                 if not (events := reader.read(admin)):
                     time.sleep(_POLL_S)
                     continue
