@@ -1,15 +1,17 @@
 """The daemon's segments, mapped into this process and pinned in the background."""
 
 import ctypes
+import fcntl
 import itertools
 import logging
 import mmap
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import numpy as np
 
@@ -20,6 +22,7 @@ PIECE_BYTES = 64 << 20
 PIN_ATTEMPTS = 3
 PIN_RETRY_S = 5.0
 RESERVE_PATIENCE_S = 2.0
+TURN_PATIENCE_S = 2.0
 
 _MADV_POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None)  # `mmap.madvise` would hold the GIL.
@@ -42,6 +45,14 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_dev, status.st_ino, status.st_size
 
 
+def _try_to_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Pool:
     """`segments` has a row of address and size for each segment.
 
@@ -52,7 +63,7 @@ class Pool:
         self.pinned = threading.Event()
         self._directory = directory
         self._paths = [directory / segment.name for segment in segments]
-        self._daemon_advances = True
+        self._daemon_advances = self._takes_turns = True
         self._pinner = pinner
         self._identities: list[tuple[int, int, int]] = []
         self._maps = [self._map(segment) for segment in segments]
@@ -109,7 +120,8 @@ class Pool:
             # Filling the page tables first takes most of the work out of the driver's lock. Old kernels refuse it.
             _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes), _MADV_POPULATE_WRITE)
             try:
-                self._pinner.pin(address, size_bytes)
+                with self._turn():
+                    self._pinner.pin(address, size_bytes)
             except RuntimeError as error:
                 failed.append((address, size_bytes))
                 cause = error
@@ -118,6 +130,19 @@ class Pool:
                 "%d pieces of kvd's pool could not be pinned, so their copies are slow: %s", len(failed), cause
             )
         return failed
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The driver has one lock, so each of eight ranks that pinned at once would stall for eight pieces at a time.
+
+        Once a turn does not come, as behind a stopped process, this process goes on without turns.
+        """
+        with ExitStack() as opened:
+            with suppress(OSError):
+                file, deadline_s = opened.enter_context(self._paths[0].open("rb")), time.monotonic() + TURN_PATIENCE_S
+                while self._takes_turns and not _try_to_lock(file):
+                    self._takes_turns = time.monotonic() < deadline_s and not self._closing.wait(0.001)
+            yield
 
     def _let_daemon_reserve(self, end_address: int) -> None:
         """Whoever touches a page first is charged for it. So stay behind a new daemon, as long as that advances."""

@@ -212,6 +212,18 @@ def test_pinning_stays_behind_the_daemons_reserving(make_bench, monkeypatch):
     assert bench.pool.pinned.wait(WAIT_S)
 
 
+@pytest.mark.parametrize("patience_s", [WAIT_S, 0])
+def test_ranks_pin_in_turns_but_do_not_wait_for_ever(make_bench, monkeypatch, patience_s):
+    monkeypatch.setattr(pool_module, "TURN_PATIENCE_S", patience_s)
+    group, stuck, go_on = CacheEngine("cpu").groups[0], threading.Event(), threading.Event()
+    make_bench(group, 1 << 20, pin=lambda _: (stuck.set(), go_on.wait(WAIT_S)))
+    assert stuck.wait(WAIT_S)
+    second = make_bench(group, 1 << 20)
+    assert second.pool.pinned.wait(0.1 if patience_s else WAIT_S / 2) == (not patience_s)
+    go_on.set()
+    assert second.pool.pinned.wait(WAIT_S)
+
+
 GATED_COPY = r"""
 extern "C" __global__ void gated_copy(volatile int* gate, char* target, const char* source, int size) {
     for (long long start = clock64(); !*gate && clock64() - start < 20000000000LL;) __nanosleep(1000);
