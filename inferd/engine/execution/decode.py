@@ -37,7 +37,9 @@ class Decoder:
         self._inputs = torch.zeros(4, aligned_length(limits.max_decode_tokens), dtype=torch.int32, device=device)
         self._drafts = torch.zeros(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._outputs = torch.zeros(limits.max_decode_tokens + 2 * limits.max_seqs, dtype=torch.int32, device=device)
-        self._logits = torch.empty(limits.max_decode_tokens, space.plan.spec.vocab_size, device=device)
+        self._logits = space.model.logits(space.hidden[:1]).new_empty(
+            limits.max_decode_tokens, space.plan.spec.vocab_size
+        )
         self._counting = torch.arange(limits.max_decode_tokens, dtype=torch.int32, device=device)
         self._passes: dict[int, _Pass] = {}
         self._graphs: dict[tuple[_Stage, int], torch.cuda.CUDAGraph] = {}
