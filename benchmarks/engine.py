@@ -194,6 +194,7 @@ def main() -> None:
         if "decode" in parts or "drafts" in parts:
             plain_s = report_decode(engine, 1)
         if "batch" in parts:
+            report_decode(engine, 8)
             report_decode(engine, 32)
         if "prefill" in parts or "peer" in parts:
             own_s = prefill_seconds(engine, False)
