@@ -7,8 +7,8 @@ from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
 STEPS_IN_FLIGHT = 2
 SCORED_ROWS = 128
 """Prompt logprobs are computed so many tokens at a time."""
-VERIFIED_TOKENS = 128
-"""Up to so many tokens, a step costs little more than reading the weights, so drafts are nearly free."""
+VERIFIED_TOKENS = (16, 32, 64, 128)
+"""The choices for `Limits.verified_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Limits:
     """Of one image; 0 without a vision tower."""
     has_mutual_images: bool = False
     """An image's tokens see each other, so a step that computes one of them computes all after it too."""
+    verified_tokens: int = VERIFIED_TOKENS[-1]
+    """Up to so many tokens, a step costs little more than reading the weights, so drafts are nearly free."""
 
     @property
     def max_blocks(self) -> int:
@@ -52,7 +54,7 @@ class Limits:
         return next(size for size in self.batch_sizes if size >= seqs)
 
     def drafts_for(self, seqs: int) -> int:
-        return max(0, min(self.max_drafts, VERIFIED_TOKENS // self.batch_size_for(seqs) - 1))
+        return max(0, min(self.max_drafts, self.verified_tokens // self.batch_size_for(seqs) - 1))
 
     def decode_tokens(self, size: int) -> int:
         return size * (self.drafts_for(size) + 1)

@@ -12,7 +12,7 @@ import torch
 from inferd.config import EngineConfig
 from inferd.engine.execution.place import Place, usable_bytes
 from inferd.engine.execution.storage import Layout
-from inferd.engine.limits import SCORED_ROWS, STEPS_IN_FLIGHT, Limits
+from inferd.engine.limits import SCORED_ROWS, STEPS_IN_FLIGHT, VERIFIED_TOKENS, Limits
 from inferd.errors import StartupError
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, CacheGroup, blocks_for
 from inferd.models.loading import ModelSource, ModelSpec, open_model
@@ -84,11 +84,17 @@ def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
     return f"On a GPU with {format_size(total)}, of which {config.gpu_memory_utilization:.0%} is used.\n{plan.table()}"
 
 
-def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int) -> Plan:
+def make_plan(
+    config: EngineConfig,
+    source: ModelSource,
+    device_type: str,
+    usable_bytes: int,
+    verified_tokens: int = VERIFIED_TOKENS[-1],
+) -> Plan:
     """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little for text."""
     plan_with = functools.partial(
         _plan_longest if config.wants_longest_context and config.max_model_len is None else _plan,
-        *(config, source, device_type, usable_bytes),
+        *(config, source, device_type, usable_bytes, verified_tokens),
     )
     text = plan_with(None)
     if source.tower is None:
@@ -104,7 +110,12 @@ def make_plan(config: EngineConfig, source: ModelSource, device_type: str, usabl
 
 
 def _plan(
-    config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int, tower: TowerConfig | None
+    config: EngineConfig,
+    source: ModelSource,
+    device_type: str,
+    usable_bytes: int,
+    verified_tokens: int,
+    tower: TowerConfig | None,
 ) -> Plan:
     spec = source.spec
     if config.max_model_len is not None and config.max_model_len > spec.max_positions:
@@ -126,6 +137,7 @@ def _plan(
         config.num_speculative_tokens,
         image_tokens,
         is_mutual,
+        verified_tokens,
     )
     for _ in range(2):  # Fewer sequences need less scratch, which the second pass gives to the cache.
         limits = dataclasses.replace(asked, max_seqs=limits.max_seqs)
@@ -155,13 +167,19 @@ def _plan(
 
 
 def _plan_longest(
-    config: EngineConfig, source: ModelSource, device_type: str, usable_bytes: int, tower: TowerConfig | None
+    config: EngineConfig,
+    source: ModelSource,
+    device_type: str,
+    usable_bytes: int,
+    verified_tokens: int,
+    tower: TowerConfig | None,
 ) -> Plan:
     most = source.spec.max_positions
 
     def plan_for(blocks: int) -> Plan:
         tokens = min(most, blocks * BLOCK_TOKENS)
-        return _plan(msgspec.structs.replace(config, max_model_len=tokens), source, device_type, usable_bytes, tower)
+        shorter = msgspec.structs.replace(config, max_model_len=tokens)
+        return _plan(shorter, source, device_type, usable_bytes, verified_tokens, tower)
 
     def is_too_long(blocks: int) -> bool:
         try:

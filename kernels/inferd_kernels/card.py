@@ -1,5 +1,7 @@
 """What the kernels know of a GPU, and every choice that follows from it. No other file asks for a capability."""
 
+import math
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -11,6 +13,8 @@ SHARED_KIB = {(8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (1
 """The shared memory that one program may have, for each compute capability that the kernels are checked for."""
 OLDEST_CAPABILITY = min(SHARED_KIB)
 _AMPERE, _HOPPER, _BLACKWELL = 8, 9, 10
+_OPERATIONS_PER_CLOCK = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
+"""Of one multiprocessor, in bfloat16 with float32 sums. The others and the H20 do 1,024, and GeForce cards 512."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,19 @@ class Card:
         if asked_for:
             return ["fa3", "fa2"] if head_dim <= 256 else ["fa2"]
         return ["fa3"] if head_dim == 128 else []
+
+
+def break_even_tokens(device: torch.device) -> float:
+    """At so many tokens, a step's arithmetic takes as long as reading its bfloat16 weights, by the nominal rates."""
+    properties = torch.cuda.get_device_properties(device)
+    per_clock = _OPERATIONS_PER_CLOCK.get((properties.major, properties.minor), 1024)
+    if "GeForce" in properties.name:
+        per_clock = 512
+    elif re.search(r"\bH20\b", properties.name):
+        per_clock = 1024
+    bytes_per_ms = 2 * properties.memory_clock_rate * properties.memory_bus_width // 8
+    operations_per_ms = per_clock * properties.multi_processor_count * properties.clock_rate
+    return operations_per_ms / bytes_per_ms if bytes_per_ms else math.inf
 
 
 RTX_3090 = Card(82, (_AMPERE, 6))

@@ -88,3 +88,23 @@ def test_make_installs_for_the_drivers_cuda(banner, extras, tmp_path, monkeypatc
     commands = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert f"'.[{extras}]'" in commands
     assert ("--torch-backend auto" in commands) == extras.endswith("cu12")
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "multiprocessors", "mhz", "memory_mhz", "bus_bits", "tokens"),
+    [
+        ("NVIDIA H100 80GB HBM3", (9, 0), 132, 1980, 2619, 5120, 128),
+        ("NVIDIA H200", (9, 0), 132, 1980, 3201, 6016, 128),
+        ("NVIDIA H20-3e", (9, 0), 78, 1980, 3201, 6016, 16),
+        ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 1410, 1593, 5120, 64),
+        ("NVIDIA GeForce RTX 3090", (8, 6), 82, 1695, 9751, 384, 32),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, 10501, 384, 64),
+        ("One that reports no memory clock", (12, 1), 48, 2400, 0, 0, 128),
+    ],
+)
+def test_drafts_stop_where_the_cards_arithmetic_would_show(
+    name, capability, multiprocessors, mhz, memory_mhz, bus_bits, tokens, card
+):
+    card.name, (card.major, card.minor), card.multi_processor_count = name, capability, multiprocessors
+    card.clock_rate, card.memory_clock_rate, card.memory_bus_width = 1000 * mhz, 1000 * memory_mhz, bus_bits
+    assert place.verified_tokens(CUDA) == tokens

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from inferd.config import EngineConfig
+from inferd.engine.limits import VERIFIED_TOKENS
 from inferd.errors import StartupError
-from inferd_kernels.card import OLDEST_CAPABILITY
+from inferd_kernels.card import OLDEST_CAPABILITY, break_even_tokens
 from kvd.cuda_driver import Obstacle, find_driver
 from shm.memory import DEFAULT_POOL_SHARE, available_bytes
 
@@ -76,6 +77,12 @@ def private_pool_bytes(config: EngineConfig, device: torch.device) -> int | None
     if config.kv_offloading_bytes is None and _shares_host_memory(device):
         return _POOL_BYTES_IN_SHARED_MEMORY
     return config.kv_offloading_bytes
+
+
+def verified_tokens(device: torch.device) -> int:
+    """Real kernels hide their arithmetic behind the weights' reading only well below the nominal break-even."""
+    most = 0.6 * break_even_tokens(device) if device.type == "cuda" else VERIFIED_TOKENS[-1]
+    return max((tokens for tokens in VERIFIED_TOKENS if tokens <= most), default=VERIFIED_TOKENS[0])
 
 
 def usable_bytes(config: EngineConfig, place: Place, device: torch.device) -> int:

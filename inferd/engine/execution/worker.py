@@ -14,7 +14,7 @@ from inferd.engine.execution.embedding_store import EmbeddingStore
 from inferd.engine.execution.gallery import Gallery
 from inferd.engine.execution.image_tokens import image_tokens
 from inferd.engine.execution.offload import Offload, kvd_groups
-from inferd.engine.execution.place import Place, private_pool_bytes, ranks_share_a_gpu, usable_bytes
+from inferd.engine.execution.place import Place, private_pool_bytes, ranks_share_a_gpu, usable_bytes, verified_tokens
 from inferd.engine.execution.prefill import run_prefill
 from inferd.engine.execution.results import Pending, Stopwatch
 from inferd.engine.execution.short_prefill import ShortPrefill
@@ -104,7 +104,8 @@ class Worker:
     def _start(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
         shard = Shard(place.rank, place.size)
         usable = min(shard.gather_objects(usable_bytes(config, place, device)))
-        self.plan = plan = make_plan(config, source, device.type, usable)
+        verified = min(shard.gather_objects(verified_tokens(device)))
+        self.plan = plan = make_plan(config, source, device.type, usable, verified)
         log.info("%s", plan.table())
         directory = config.kvd_dir
         if directory is None and config.kv_offloading_bytes != 0 and place.local_rank == 0:
@@ -117,7 +118,7 @@ class Worker:
         if not plan.tower:
             source.leave_out_tower(plan.why_no_images)
         model = source.load(device, shard)
-        self.plan = make_plan(config, source, device.type, usable)
+        self.plan = make_plan(config, source, device.type, usable, verified)
         if self.plan.fixed != plan.fixed:
             log.info("The checkpoint's tensors take other room than its config implies. %s", self.plan.table())
         if plan.tower and not self.plan.tower:
