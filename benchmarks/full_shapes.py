@@ -11,7 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 
-from benchmarks import shapes
+from benchmarks import image_chat, shapes
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.launch import ServerProcess
 
@@ -28,8 +28,12 @@ class Case:
     pool_gib: int = 8
     crowded: bool = False
     """Also answers from kvd while other requests join and are cancelled."""
+    images: int = 0
+    """Loads the vision tower, and also answers a chat with so many screenshots."""
 
 
+_GEMMA_FP8 = "--quantization fp8 --max-model-len 131072"
+_MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":3}'
 CASES = {
     "qwen3.5-27b": Case("Qwen3.5-27B", "--max-model-len 262144", 8000),
     "qwen3-32b": Case("Qwen3-32B", "", 8000),
@@ -39,10 +43,12 @@ CASES = {
     "gemma-fp8-kv": Case(
         "Gemma-4-31B", "--kv-cache-dtype fp8 --max-model-len 200000 --max-num-batched-tokens 16384", 100_500, 64
     ),
-    "gemma-fp8": Case("Gemma-4-31B", "--quantization fp8 --max-model-len 131072", 8000),
-    "qwen3.6-mtp": Case(
-        "Qwen3.6-35B-A3B-FP8", '--speculative-config {"method":"mtp","num_speculative_tokens":3}', 68_223, crowded=True
+    "gemma-fp8": Case("Gemma-4-31B", _GEMMA_FP8, 8000),
+    "gemma-images": Case(
+        "Gemma-4-31B", _GEMMA_FP8 + ' --mm-processor-kwargs {"max_soft_tokens":1120}', 2000, 12, images=10
     ),
+    "qwen-images": Case("Qwen3.5-27B", f"--max-model-len 32768 {_MTP}", 2000, images=10),
+    "qwen3.6-mtp": Case("Qwen3.6-35B-A3B-FP8", _MTP, 68_223, crowded=True),
     "122b-gptq": Case("Qwen3.5-122B-A10B-GPTQ-Int4", _MANY_SHORT, 1900),
     "122b-nvfp4": Case("Qwen3.5-122B-A10B-NVFP4", _MANY_SHORT, 1900),
 }
@@ -78,25 +84,48 @@ async def cold_and_restored(endpoint: Endpoint, length: int, crowded: bool) -> t
     prompt, replies = text(length), []
     for cached in ({}, {"ram": (length - 1) // 64 * 64}):
         await endpoint.reset_prefix_cache()
-        reply = await (in_a_crowd(endpoint, prompt) if crowded else endpoint.complete(prompt, REPLY_TOKENS, logprobs=0))
+        if crowded:
+            reply = await in_a_crowd(endpoint, prompt)
+        else:
+            reply = await endpoint.complete(prompt, REPLY_TOKENS, logprobs=0, return_token_ids=True)
         assert (reply.cached_by_tier, len(reply.tokens)) == (cached, REPLY_TOKENS), reply
         replies.append(reply)
     return replies[0], replies[1]
 
 
+async def with_images(endpoint: Endpoint, images: int) -> str:
+    """Cold, from kvd, and without its first exchange, which leaves no block to hit."""
+    chat, replies = image_chat.messages(images), []
+    for messages in (chat, chat, chat[2:]):
+        await endpoint.reset_prefix_cache()
+        replies.append(await endpoint.chat(messages, REPLY_TOKENS, logprobs=True, return_token_ids=True))
+        assert (encoded := await image_chat.encoded_images(endpoint.url)) == images, (len(replies), encoded)
+    cold, restored, edited = replies
+    assert not cold.cached_tokens and not edited.cached_tokens, (cold, edited)
+    assert restored.cached_by_tier["ram"] > restored.prompt_tokens - 128, restored
+    assert_the_same(cold, restored)
+    return (
+        f"{images} images in {cold.prompt_tokens:,} tokens: first token after {cold.first_token_s * 1e3:.0f} ms cold, "
+        f"{restored.first_token_s * 1e3:.0f} ms from kvd with the same reply, and {edited.first_token_s * 1e3:.0f} ms "
+        "with another beginning; each image was encoded once; "
+    )
+
+
+def assert_the_same(cold: Timing, restored: Timing) -> None:
+    assert restored.text == cold.text and restored.tokens == cold.tokens, (cold, restored)
+    assert len(cold.logprobs) == REPLY_TOKENS and restored.logprobs == cold.logprobs, (cold.logprobs, restored.logprobs)
+
+
 async def check(url: str, case: Case) -> str:
     async with Endpoint(url) as endpoint:
+        images = await with_images(endpoint, case.images) if case.images else ""
         cold, restored = await cold_and_restored(endpoint, case.prompt_tokens, crowded=False)
-        assert restored.tokens == cold.tokens, (cold.tokens, restored.tokens)
-        assert len(cold.logprobs) == REPLY_TOKENS and restored.logprobs == cold.logprobs, (
-            cold.logprobs,
-            restored.logprobs,
-        )
+        assert_the_same(cold, restored)
         await in_a_mix(endpoint)
         if case.crowded:  # Other batch shapes round differently in bf16, so these tokens are not compared.
             await cold_and_restored(endpoint, case.prompt_tokens, crowded=True)
     return (
-        f"{case.prompt_tokens:,} tokens: first token after {cold.first_token_s * 1e3:.0f} ms cold and "
+        f"{images}{case.prompt_tokens:,} tokens: first token after {cold.first_token_s * 1e3:.0f} ms cold and "
         f"{restored.first_token_s * 1e3:.0f} ms from kvd; the same {REPLY_TOKENS} tokens and logprobs, "
         f"{1e3 * (restored.inter_token_s or 0):.1f} ms each"
     )
@@ -104,9 +133,14 @@ async def check(url: str, case: Case) -> str:
 
 def run(case: Case, layers: int | None) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--load-format dummy --skip-tokenizer-init --kv-offloading-size {case.pool_gib} {case.flags}"
+        model = shapes.write(case.shape, folder, layers, tower=case.images > 0)
+        flags = f"--load-format dummy --kv-offloading-size {case.pool_gib} {case.flags}"
+        if case.images:
+            image_chat.write_tokenizer(model)
+        else:
+            flags += " --skip-tokenizer-init"
         start = time.perf_counter()
-        with ServerProcess([str(shapes.write(case.shape, folder, layers)), *flags.split()], echo=True) as server:
+        with ServerProcess([str(model), *flags.split()], echo=True) as server:
             report = f"ready after {time.perf_counter() - start:.0f} s; {asyncio.run(check(server.url, case))}"
         return f"{report}; {server.log.count('compiled after the start')} kernels compiled late"
 

@@ -26,7 +26,7 @@ class Timing:
     tokens: list[int] = field(default_factory=list)
     """Only with `return_token_ids`, or from an inferd that has no tokenizer."""
     logprobs: list[float] = field(default_factory=list)
-    """Only for a completion that asks for them."""
+    """Only for a request that asks for them."""
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -50,7 +50,8 @@ class Timing:
             delta = choice.get("delta") or {}
             self.text += choice.get("text") or delta.get("content") or ""
             self.tokens += choice.get("token_ids") or ()
-            self.logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or ()
+            scores = choice.get("logprobs") or {}
+            self.logprobs += scores.get("token_logprobs") or [entry["logprob"] for entry in scores.get("content") or ()]
             # Some servers send the role at once, before any token.
             if not delta.get("role") or choice.get("finish_reason") or any(v for k, v in delta.items() if k != "role"):
                 self.arrivals_s.append(arrival_s)
@@ -93,7 +94,7 @@ class Endpoint:
         """`into` lets the caller follow the reply while it comes."""
         return await self._stream("/v1/completions", max_tokens, {"prompt": prompt} | fields, into or Timing())
 
-    async def chat(self, messages: list[dict[str, str]], max_tokens: int, **fields: Any) -> Timing:
+    async def chat(self, messages: list[dict[str, Any]], max_tokens: int, **fields: Any) -> Timing:
         return await self._stream("/v1/chat/completions", max_tokens, {"messages": messages} | fields, Timing())
 
     async def reset_prefix_cache(self) -> None:

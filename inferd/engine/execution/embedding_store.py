@@ -75,7 +75,7 @@ class EmbeddingStore:
         self._tokens[:tokens] = embeddings.view(torch.uint8).numpy()
         self._tokens[tokens : len(blocks) * BLOCK_TOKENS] = 0  # Another tenant's image may have been there.
         columns = Columns(_GROUP, keys, blocks, blocks, key + keys[:-KEY_BYTES])
-        client.store_columns([columns], tenant=origin.tenant).future.result()
+        client.store_columns([columns], tenant=origin.tenant, urgent=True).future.result()  # Loads wait behind it.
 
 
 def _chain(key: bytes, tokens: int) -> bytes:
