@@ -5,6 +5,7 @@ import io
 import time
 import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -35,10 +36,20 @@ Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about clients' files, and would fill the log.
 
 
-def upright_size(file: bytes, place: str) -> tuple[int, int]:
-    """Height and width, from the header alone."""
+class Header(NamedTuple):
+    """The sides are those of the upright image."""
+
+    height: int
+    width: int
+    weight_pixels: int
+    """Decoding may cost as much as for so many."""
+
+
+def read_header(file: bytes, place: str) -> Header:
     with _opened(file, place, HEADER_CPU_S) as image:
-        return (image.width, image.height) if _orientation(image) >= 5 else (image.height, image.width)
+        height, width = (image.width, image.height) if _orientation(image) >= 5 else (image.height, image.width)
+        # A TIFF's tiles and an AVIF's frames may be far larger than the image that they are cut down to.
+        return Header(height, width, MAX_PIXELS if image.format in ("TIFF", "AVIF") else height * width)
 
 
 def resized_rgb(file: bytes, place: str, height: int, width: int, processing: Processing) -> bytes:

@@ -46,6 +46,7 @@ class _Header(NamedTuple):
     file_digest: bytes
     height: int
     width: int
+    weight_pixels: int
 
 
 class ImageReader:
@@ -146,7 +147,7 @@ class _File:
     async def header(self) -> _Header:
         def work() -> _Header:
             file = self._bytes()
-            return _Header(hashlib.sha256(file).digest(), *decoding.upright_size(file, self.place))
+            return _Header(hashlib.sha256(file).digest(), *decoding.read_header(file, self.place))
 
         return await self._exchange.work_on_image(self.size_bytes, work)
 
@@ -154,7 +155,7 @@ class _File:
         def work() -> bytes:
             return decoding.resized_rgb(self._bytes(), self.place, height, width, processing)
 
-        weight = max(header.height * header.width, height * width, self.size_bytes)
+        weight = max(header.weight_pixels, height * width, self.size_bytes)
         self._exchange.held.take(size_bytes := height * width * 3)
         try:
             return Pixels(await self._exchange.work_on_image(weight, work), *processing.scale_and_shift())

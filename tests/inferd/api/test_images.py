@@ -61,7 +61,7 @@ def seeing(loop, tmp_path):
 def opened(monkeypatch):
     """The names of the functions that have looked into a file."""
     calls = []
-    for name in ("upright_size", "resized_rgb"):
+    for name in ("read_header", "resized_rgb"):
         real = getattr(decoding, name)
         monkeypatch.setattr(decoding, name, lambda *args, name=name, real=real: (calls.append(name), real(*args))[1])
     return calls
@@ -184,7 +184,7 @@ def test_a_stored_response_keeps_its_images(seeing, opened):
         then = [{"role": "user", "content": [item(SECOND)]}]
         client.responses.create(model="tiny", input=then, previous_response_id=first.id)
     assert spans(server)[0] == earlier and len(spans(server)) == len(server.engine.pixels) == 2
-    assert opened.count("upright_size") == 2
+    assert opened.count("read_header") == 2
 
 
 @pytest.mark.parametrize("name", ["qwen3.6", "gemma-4-31B-it", None])
@@ -277,14 +277,14 @@ def test_old_images_are_not_opened_again_but_another_tenant_cannot_tell(seeing, 
         assert server.request(CHAT, showing(*shown, **fields), {"x-api-key": key})[0] == 200
         return opened
 
-    assert opens("one", FIRST) == opens("one", FIRST, SECOND) == ["upright_size", "resized_rgb"]
+    assert opens("one", FIRST) == opens("one", FIRST, SECOND) == ["read_header", "resized_rgb"]
     assert opens("one", FIRST, SECOND) == []
-    assert opens("other", FIRST) == ["upright_size"] and opens("one", FIRST, cache_salt="s") == ["upright_size"]
+    assert opens("other", FIRST) == ["read_header"] and opens("one", FIRST, cache_salt="s") == ["read_header"]
     for forget in server.engine.on_forget:
         forget(Scope())
     monkeypatch.setattr(reading, "KNOWN_IMAGES", 1)
-    assert opens("one", FIRST, SECOND) == ["upright_size"] * 2
-    assert opens("one", SECOND) == [] and opens("one", FIRST) == ["upright_size"]
+    assert opens("one", FIRST, SECOND) == ["read_header"] * 2
+    assert opens("one", SECOND) == [] and opens("one", FIRST) == ["read_header"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -25,7 +25,7 @@ COLOURS, GREYS = picture(0), picture(0).convert("L")
 
 
 def seen(file):
-    height, width = decoding.upright_size(file, "here")
+    height, width, _ = decoding.read_header(file, "here")
     rgb = decoding.resized_rgb(file, "here", height, width, PROCESSING)
     return np.frombuffer(rgb, np.uint8).reshape(height, width, 3).astype(int)
 
@@ -131,18 +131,19 @@ def test_a_small_file_cannot_ask_for_much_memory_or_time(monkeypatch):
     with_huge_frame = gif[: frame + 5] + b"\xff" * 4 + gif[frame + 9 :]
     for bomb in [png(8193, 8192, 8, 6, []), png(1 << 30, 1 << 30, 1, 0, []), with_huge_frame]:
         with pytest.raises(InputError, match="at most 67108864 pixels"):
-            decoding.upright_size(bomb, "here")
-    assert decoding.upright_size(png(8192, 8192, 8, 6, []), "here") == (8192, 8192)
+            decoding.read_header(bomb, "here")
+    assert decoding.read_header(png(8192, 8192, 8, 6, []), "here") == (8192, 8192, 1 << 26)
+    assert decoding.read_header(saved(COLOURS, "TIFF"), "here") == (48, 80, 1 << 26)
 
     jpeg = saved(COLOURS, "JPEG", progressive=True)
     with pytest.raises(InputError, match="over 500 scans"):
         seen(jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 500 + jpeg[-2:])
 
     padded = saved(COLOURS)[:33] + chunk(b"tEXt", b"a\0") * 20_000 + saved(COLOURS)[33:]
-    assert decoding.upright_size(padded, "here") == (48, 80)
+    assert decoding.read_header(padded, "here") == (48, 80, 48 * 80)
     monkeypatch.setattr(decoding, "HEADER_CPU_S", 1e-3)
     with pytest.raises(InputError, match=r"takes over 0\.001 s"):
-        decoding.upright_size(padded, "here")
+        decoding.read_header(padded, "here")
 
 
 def test_decoding_stops_for_a_client_that_has_left():
