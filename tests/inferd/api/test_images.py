@@ -383,3 +383,12 @@ def test_a_large_image_delays_neither_text_nor_small_images(seeing, monkeypatch)
         may_end.set()
         for client in clients:
             client.join()
+
+
+@pytest.mark.parametrize(
+    ("family", "digest"), [("qwen", "9f80902e19f62b64a745a8d6"), ("gemma", "815eddb2139cce159b498b96")]
+)
+def test_an_images_digest_stays_the_same_so_that_stored_keys_hit(seeing, family, digest):
+    server = seeing(family=family, kwargs={})
+    server.post(CHAT, showing(b"GIF89a\1\0\1\0\x80\0\0\0\0\0\1\2\3,\0\0\0\0\1\0\1\0\0\2\2D\1\0;"))
+    assert spans(server)[0].digest.hex()[:24] == digest
