@@ -84,7 +84,7 @@ class ImageReader:
         if self.why_none or self._processing is None:
             raise InputError(chat.images[0].place, f"this server takes no images: {self.why_none}", "text_only")
         if len(chat.images) > (most := self._settings.max_images):
-            # Some clients drop their oldest images when they see vLLM's words.
+            # It begins with vLLM's words, for clients that look for them.
             problem = f"At most {most} image(s) may be provided in one prompt, and this has {len(chat.images)}"
             raise InputError(chat.images[most].place, f"{problem} (--limit-mm-per-prompt)", "too_many_images")
         kwargs, media_io = chat.options.mm_processor_kwargs, chat.options.media_io_kwargs
@@ -103,9 +103,17 @@ class ImageReader:
             _File(image, fetched[image.text] if image.base64_start is None else None, exchange) for image in chat.images
         ]
         salt = hashlib.sha256((chat.options.cache_salt or "").encode()).digest()
-        weight_bytes = sum(file.size_bytes for file in files) // _HASHING_SPEEDUP
-        keys = await exchange.workers.run(weight_bytes, lambda: [salt + file.key() for file in files])
-        keyed = zip(files, keys, strict=True)
+
+        def keys() -> list[bytes]:
+            """A fetched file is hashed once, however often the chat names it."""
+            of_address = {address: b"file" + hashlib.sha256(file).digest() for address, file in fetched.items()}
+            return [
+                salt + (of_address[each.text] if each.base64_start is None else b"text" + each.text_digest())
+                for each in chat.images
+            ]
+
+        size_bytes = sum(len(image.text) for image in chat.images) + sum(map(len, fetched.values()))
+        keyed = zip(files, await exchange.workers.run(size_bytes // _HASHING_SPEEDUP, keys), strict=True)
         return [self._sized(file, await self._header(file, key), processing) for file, key in keyed]
 
     def _sized(self, file: "_File", header: _Header, processing: Processing) -> PromptImage:
@@ -136,26 +144,21 @@ class _File:
 
     def __init__(self, sent: SentImage, fetched: bytes | None, exchange: Exchange) -> None:
         self.place = sent.place
-        self.size_bytes = len(sent.text if fetched is None else fetched)
+        self._size_bytes = len(sent.text if fetched is None else fetched)
         self._sent, self._fetched, self._exchange = sent, fetched, exchange
-
-    def key(self) -> bytes:
-        if self._fetched is None:
-            return b"text" + self._sent.text_digest()
-        return b"file" + hashlib.sha256(self._fetched).digest()
 
     async def header(self) -> _Header:
         def work() -> _Header:
             file = self._bytes()
             return _Header(hashlib.sha256(file).digest(), *decoding.read_header(file, self.place))
 
-        return await self._exchange.work_on_image(self.size_bytes, work)
+        return await self._exchange.work_on_image(self._size_bytes, work)
 
     async def pixels(self, header: _Header, height: int, width: int, processing: Processing) -> Pixels:
         def work() -> bytes:
             return decoding.resized_rgb(self._bytes(), self.place, height, width, processing)
 
-        weight = max(header.weight_pixels, height * width, self.size_bytes)
+        weight = max(header.weight_pixels, height * width, self._size_bytes)
         self._exchange.held.take(size_bytes := height * width * 3)
         try:
             return Pixels(await self._exchange.work_on_image(weight, work), *processing.scale_and_shift())
