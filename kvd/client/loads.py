@@ -18,6 +18,8 @@ from kvd.client.match import Match
 
 FETCHING_LOADS = 2
 WINDOWS_IN_FLIGHT = 3
+_GROWTH = 4
+"""The first two windows are smaller by this factor each, so that a tier which has turned slow shows it soon."""
 _log = logging.getLogger("kvd.client")
 
 
@@ -80,6 +82,7 @@ class _Load:
         self._wanted = wanted
         self._after = after
         self._copies: deque[_Copy] = deque()
+        self._asked_bytes = 0
 
     def copy_leased(self, session: Session | None) -> None:
         if self._lease is None or self._lease[0] is not session:
@@ -146,8 +149,11 @@ class _Load:
 
     def _take_window(self, session: Session, unasked: deque[tuple[Wanted, np.ndarray]]) -> tuple[Wanted, np.ndarray]:
         wanted, rows = unasked.popleft()
-        slowest = int(self._tiers(wanted)[rows].max())
-        count = session.objects_per_fetch(wanted.layout.spec.object_bytes, session.fetch_bytes(slowest))
+        object_bytes = wanted.layout.spec.object_bytes
+        full_bytes = min(session.window_bytes, session.fetch_bytes(int(self._tiers(wanted)[rows].max())))
+        grown_bytes = max(full_bytes // _GROWTH**2, _GROWTH * self._asked_bytes)
+        count = session.objects_per_fetch(object_bytes, min(full_bytes, grown_bytes))
+        self._asked_bytes += min(count, len(rows)) * object_bytes
         if count < len(rows):
             unasked.appendleft((wanted, rows[count:]))
         return wanted, rows[:count]
