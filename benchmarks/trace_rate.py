@@ -141,8 +141,8 @@ class Runs:
         own_end_s = time.monotonic() + (ends_s - time.monotonic()) / (len(SETUPS) - len(self.searches))
         found = await rate_search.search(trial, self._correction * predicted, MAX_TRIALS, FIRST_STEP, has_time_for)
         self.searches[setup] = found
-        if found.highest_rate_kept:
-            self._correction = found.highest_rate_kept / predicted
+        if found.highest_rate_kept and found.lowest_rate_missed:
+            self._correction = (found.highest_rate_kept * found.lowest_rate_missed) ** 0.5 / predicted
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from inferd.bench.replay import Replay
 
 PRECISION = 1.05
+_ROUGH_PRECISION = 1.25
 _LARGEST_STEP = 4.0
 
 
@@ -28,19 +29,19 @@ async def search(
 ) -> RateSearch:
     """Steps away from `first_rate`, by a factor that is squared each time, until the outcome changes. Then bisects.
 
-    Once a rate has been kept, it tries only those that it `has_time_for`.
+    Once the answer is known roughly, it tries only the rates that it `has_time_for`.
     """
     trials: list[Replay] = []
     kept = missed = None
     rate, step = first_rate, first_step
-    while len(trials) < max_trials and (kept is None or has_time_for(rate)):
+    while len(trials) < max_trials:
         trials.append(await trial(rate))
         kept, missed = (rate, missed) if trials[-1].kept_limit else (kept, rate)
         if kept is None or missed is None:
             rate = rate * step if missed is None else rate / step
             step = min(step**2, _LARGEST_STEP)
-        elif missed / kept > PRECISION:
-            rate = math.sqrt(kept * missed)
-        else:
+            continue
+        rate = math.sqrt(kept * missed)
+        if missed / kept <= (PRECISION if has_time_for(rate) else _ROUGH_PRECISION):
             break
     return RateSearch(trials, kept, missed)

@@ -156,9 +156,9 @@ def test_bad_input_is_named(server, tmp_path, text, flags, message):
     assert result.exit_code and message in result.stderr, result.output
 
 
-def test_a_search_that_is_out_of_time_still_finds_a_rate_that_is_kept():
+def test_a_search_that_is_out_of_time_still_brackets_the_rate_roughly():
     async def trial(rate):
         return SimpleNamespace(kept_limit=rate <= 1)
 
     found = asyncio.run(rate_search.search(trial, 4, 9, first_step=2, has_time_for=lambda rate: False))
-    assert (len(found.trials), found.highest_rate_kept, found.lowest_rate_missed) == (3, 0.5, 2)
+    assert (len(found.trials), found.highest_rate_kept, found.lowest_rate_missed) == (6, 1, pytest.approx(2**0.25))
