@@ -100,8 +100,8 @@ def decode_step(engine: Engine, seqs: int, profile: bool) -> tuple[float, float]
     space, launch = engine.worker.space, engine.worker.launch
     for tensors in space.storage:
         for tensor in tensors.values():
-            for layer in tensor:  # torch draws no random numbers in fp8.
-                layer.copy_(torch.randn_like(layer, dtype=torch.bfloat16).mul_(0.1))
+            for piece in (piece for layer in tensor for piece in layer.split(256)):
+                piece.copy_(torch.randn_like(piece, dtype=torch.bfloat16).mul_(0.1))  # torch draws none in fp8.
     spans: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def timed(step: Prefill | Decode) -> Pending:

@@ -150,7 +150,8 @@ def _dump(cubin: bytes, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _usage(cubin: bytes) -> tuple[int, int]:
