@@ -28,7 +28,7 @@ from kvd.bench.copies import chain_items, wait_ready
 from kvd.bench.shapes import BLOCK_TOKENS, SHAPES
 from kvd.client import KEY_BYTES, Client, chain_keys, root_key
 from kvd.client.groups import Layout
-from kvd.client.loads import WINDOWS_IN_FLIGHT
+from kvd.client.transfers.loads import WINDOWS_IN_FLIGHT
 from kvd.tiers.allocator import reuse_large_buffers
 from shm.checksum import object_checksums
 from shm.headers import PAGE_BYTES

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from kvd import replay, traces
 from kvd.cli.output import table
+from kvd.sizing import replay, traces
 from tests.support import trace_player
 from tests.support.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
 from tests.support.wire import DaemonProcess, SocketSpeaker

@@ -31,12 +31,12 @@ from inferd.bench.launch import ServerProcess
 from inferd.bench.replay import Replay, replay
 from inferd.bench.traffic import Traffic
 from kvd import protocol
-from kvd import replay as prediction
 from kvd.admin import Admin
 from kvd.cli.output import table
 from kvd.errors import KvdError
 from kvd.sizes import parse_size
-from kvd.traces import Prompt, Shape, Trace, read_trace
+from kvd.sizing import replay as prediction
+from kvd.sizing.traces import Prompt, Shape, Trace, read_trace
 
 SETUPS = ("RAM and disk", "RAM", "without kvd")
 """In the order of their runs. One engine serves them all, while its daemon is restarted and then stopped."""

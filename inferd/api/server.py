@@ -27,7 +27,7 @@ from inferd.errors import StartupError
 from inferd.images.processing import read_processing
 from inferd.text.tokenizer import Tokenizer
 from inferd.weights.files import ModelFiles
-from kvd.notify import notify, watchdog_interval_s
+from kvd.host.notify import notify, watchdog_interval_s
 
 log = logging.getLogger(__name__)
 

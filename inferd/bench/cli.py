@@ -141,7 +141,7 @@ def trace(
     from inferd.bench import rate_search
     from inferd.bench.replay import check_longest, replay
     from inferd.bench.traffic import Traffic
-    from kvd.traces import read_trace
+    from kvd.sizing.traces import read_trace
 
     server = {name: flags.pop(name) for name in ("url", "model", "api_key")}
 

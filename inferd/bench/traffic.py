@@ -7,7 +7,7 @@ import numpy as np
 
 from inferd.bench.errors import BenchError
 from kvd.protocol import KEY_BYTES
-from kvd.traces import Prompt, Trace
+from kvd.sizing.traces import Prompt, Trace
 
 DEFAULT_REPLY_TOKENS = 32
 """For a trace without `output_length`, such as one from `kvd record`."""

@@ -15,8 +15,8 @@ from inferd.engine.lifeline import fail
 from inferd.engine.messages import EngineInfo, Forgot, GivePixels, ImageSupport, Output, Request, Stats, WantPixels
 from inferd.engine.ranks import Followers, leader_place
 from inferd.engine.scheduling.batching import Batch
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.forgetting import Forgetter
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.forgetting import Forgetter
 from inferd.engine.scheduling.origins import Origin
 from inferd.engine.scheduling.pace import Work
 from inferd.engine.scheduling.scheduler import Scheduler

@@ -60,8 +60,8 @@ def replay(
     """
     from tqdm import tqdm
 
-    from kvd import replay as replaying
-    from kvd.traces import Shape, read_trace
+    from kvd.sizing import replay as replaying
+    from kvd.sizing.traces import Shape, read_trace
 
     if token_size == 0:
         raise click.BadParameter("a token takes at least one byte", param_hint="--token-size")

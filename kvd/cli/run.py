@@ -47,7 +47,7 @@ def serve(config: Path | None, quiet: bool, **flags: Any) -> None:
 @json_option
 def doctor(config: Path | None, as_json: bool, **flags: Any) -> None:
     """Check this machine for the settings that `serve` would get, and say how to fix what is wrong."""
-    from kvd.doctor import run_checks
+    from kvd.host.doctor import run_checks
 
     checks = run_checks(_settings(flags, config))
     if as_json:

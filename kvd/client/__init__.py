@@ -7,10 +7,10 @@ from kvd.client.forgetting import Forgetting
 from kvd.client.groups import Group
 from kvd.client.index import Index
 from kvd.client.keys import chain_keys, root_key
-from kvd.client.loads import Transfer
 from kvd.client.match import Match
 from kvd.client.private import PrivateDaemon
-from kvd.client.stores import Outcome, Storing
+from kvd.client.transfers.loads import Transfer
+from kvd.client.transfers.stores import Outcome, Storing
 from kvd.client.weights import weight_files, weights_digest
 from kvd.errors import KvdError
 from kvd.protocol import KEY_BYTES, TIER_NAMES, TierSpeed

@@ -14,9 +14,9 @@ from kvd.client.copying.job import Copier
 from kvd.client.forgetting import OnForget
 from kvd.client.groups import Group, Layout, all_below, count_keys
 from kvd.client.index import Index
-from kvd.client.loads import Loader, Transfer, Wanted
 from kvd.client.match import Match
-from kvd.client.stores import Batch, Storer, Storing, split
+from kvd.client.transfers.loads import Loader, Transfer, Wanted
+from kvd.client.transfers.stores import Batch, Storer, Storing, split
 from kvd.errors import KvdError
 from kvd.tenants import NO_TENANT
 

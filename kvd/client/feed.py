@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvd import protocol
-from kvd.client.attachment import Attachment, Session
+from kvd.client.link.attachment import Attachment, Session
 
 
 class Change(NamedTuple):

@@ -15,14 +15,14 @@ from typing import Any, Self
 import msgspec
 
 from kvd import protocol
-from kvd.client.attachment import Attachment
-from kvd.client.connection import Connection
 from kvd.client.copying.job import Copier
 from kvd.client.feed import Feed
 from kvd.client.forgetting import Forgetting, OnForget
 from kvd.client.groups import check_window, count_keys
+from kvd.client.link.attachment import Attachment
+from kvd.client.link.connection import Connection
 from kvd.client.match import Match
-from kvd.client.prefetching import Prefetcher
+from kvd.client.transfers.prefetching import Prefetcher
 from kvd.errors import KvdError
 from kvd.protocol import KEY_BYTES
 from kvd.resuming import GroupRule, ResumeRule

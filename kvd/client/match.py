@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from kvd import protocol
-from kvd.client.attachment import Session
+from kvd.client.link.attachment import Session
 from kvd.protocol import KEY_BYTES
 
 

@@ -6,9 +6,9 @@ import re
 import stat
 from pathlib import Path
 
-from kvd import ownership
 from kvd.admin import LOCK_NAME
 from kvd.errors import KvdError
+from kvd.host import ownership
 from kvd.protocol import socket_path
 from shm.locks import FileLock
 from shm.segments import existing_segments, file_of, remove_segments

@@ -27,7 +27,7 @@ from kvd.daemon.estimating import START_INTERVAL_S, EstimatorProcess
 from kvd.daemon.group_files import load_entries, save_entries
 from kvd.daemon.liveness import Liveness
 from kvd.errors import KvdError
-from kvd.notify import notify, watchdog_interval_s
+from kvd.host.notify import notify, watchdog_interval_s
 from kvd.protocol import Envelope, Error, ProtocolError
 from kvd.settings import Settings
 from kvd.sizes import format_size

@@ -7,11 +7,11 @@ import resource
 import signal
 import threading
 
-from kvd import logind
 from kvd.admin import FIRST_START
 from kvd.daemon.directory import HEADERS, claim
 from kvd.daemon.populate import Populator
 from kvd.errors import KvdError
+from kvd.host import logind
 from kvd.settings import Settings
 from kvd.tiers.disk import folder as disk_folder
 from shm import numa

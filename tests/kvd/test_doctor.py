@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kvd import doctor
+from kvd.host import doctor
 from kvd.settings import Disk, Settings
 from kvd.tiers.disk import files
 from shm import numa, segments

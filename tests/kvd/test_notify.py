@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from kvd.notify import notify, watchdog_interval_s
+from kvd.host.notify import notify, watchdog_interval_s
 
 
 @pytest.fixture(params=["path", "abstract"])

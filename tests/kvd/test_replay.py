@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from kvd.cli import main
-from kvd.replay import replay
-from kvd.traces import Shape, read_trace
+from kvd.sizing.replay import replay
+from kvd.sizing.traces import Shape, read_trace
 from tests.support.shared import shared_file
 
 TOKEN_BYTES = 64 << 10

@@ -4,7 +4,7 @@ import numpy as np
 
 from kvd import protocol
 from kvd.core.catalog import as_keys
-from kvd.replay import snapshot_places
+from kvd.sizing.replay import snapshot_places
 from shm.headers import PAGE_BYTES
 
 TRACE_BLOCK_TOKENS, BLOCK_TOKENS = 512, 64

@@ -10,7 +10,7 @@ from inferd.engine.kv_events.ledger import CPU, GPU, STORAGE, Block, Ledger
 from inferd.engine.kv_events.token_store import BATCH_BLOCKS, TokenStore
 from inferd.engine.kv_events.wire import Sockets, as_event
 from inferd.engine.lifeline import fail
-from inferd.engine.scheduling.journal import Changed, Journal, Named, Used
+from inferd.engine.scheduling.caching.journal import Changed, Journal, Named, Used
 from inferd.engine.scheduling.scheduler import Scheduler
 from kvd.client import KEY_BYTES, Client, Feed, Forgetting, tenant_label
 

@@ -7,14 +7,14 @@ from collections import Counter, deque
 
 from inferd.engine.commands import CancelLoad, Done, Join, Release
 from inferd.engine.messages import HitEnd, HitReason
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.costs import Costs
-from inferd.engine.scheduling.hits import Hit, block_sources, held_ranges, tokens_by_tier
-from inferd.engine.scheduling.publisher import Publisher
-from inferd.engine.scheduling.read_ahead import ReadAhead
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.hits import Hit, block_sources, held_ranges, tokens_by_tier
+from inferd.engine.scheduling.caching.publisher import Publisher
+from inferd.engine.scheduling.caching.snapshots import Keep
 from inferd.engine.scheduling.sequence import Phase, Sequence
-from inferd.engine.scheduling.slow_hits import SlowHits
-from inferd.engine.scheduling.snapshots import Keep
+from inferd.engine.scheduling.slow_tiers.costs import Costs
+from inferd.engine.scheduling.slow_tiers.read_ahead import ReadAhead
+from inferd.engine.scheduling.slow_tiers.slow_hits import SlowHits
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 

@@ -7,9 +7,9 @@ import numpy as np
 from inferd.engine.commands import Chunk, Decode, Masks, Prefill
 from inferd.engine.limits import Limits
 from inferd.engine.messages import ImageSpan
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.publisher import Publisher
 from inferd.engine.scheduling.pace import Pace, Work
-from inferd.engine.scheduling.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.models.cache_groups import BLOCK_TOKENS
 

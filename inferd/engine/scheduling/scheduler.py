@@ -8,10 +8,10 @@ from inferd.engine.limits import STEPS_IN_FLIGHT, Limits
 from inferd.engine.messages import Logprobs, Output, Stats
 from inferd.engine.scheduling.admission import Admission
 from inferd.engine.scheduling.batching import Batch, Batcher, Entry
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.costs import Costs
-from inferd.engine.scheduling.publisher import Publisher
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.publisher import Publisher
 from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.engine.scheduling.slow_tiers.costs import Costs
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammars.matcher import GrammarError

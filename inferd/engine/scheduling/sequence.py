@@ -8,9 +8,9 @@ import numpy as np
 
 from inferd.engine.commands import Join
 from inferd.engine.messages import HitEnd, Logprobs, Request, packed
+from inferd.engine.scheduling.caching.snapshots import SnapshotPlan
 from inferd.engine.scheduling.images import PromptImages
 from inferd.engine.scheduling.origins import Origin
-from inferd.engine.scheduling.snapshots import SnapshotPlan
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd.text.grammars.matcher import GrammarError, Matcher
 from kvd.client import KEY_BYTES

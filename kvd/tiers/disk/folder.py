@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvd import ownership
 from kvd.errors import KvdError
+from kvd.host import ownership
 from shm.locks import FileLock
 
 _LOCK = "kvd-lock"

@@ -7,7 +7,7 @@ import pytest
 from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.limits import Limits
 from inferd.engine.messages import Request
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.models.cache_groups import AttentionGroup

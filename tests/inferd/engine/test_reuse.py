@@ -5,7 +5,7 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from inferd.engine.scheduling import snapshots
+from inferd.engine.scheduling.caching import snapshots
 from tests.support import tiny
 from tests.support.engine import running
 

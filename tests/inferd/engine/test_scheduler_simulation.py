@@ -9,7 +9,7 @@ import pytest
 
 from inferd.engine.limits import Limits
 from inferd.engine.messages import Request
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
 from inferd.engine.scheduling.pace import Work
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Phase, Sequence

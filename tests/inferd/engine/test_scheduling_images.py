@@ -7,7 +7,7 @@ from inferd.engine.commands import Prefill
 from inferd.engine.limits import Limits
 from inferd.engine.messages import ImageSpan, Request
 from inferd.engine.planning import _least_units
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.models.cache_groups import AttentionGroup

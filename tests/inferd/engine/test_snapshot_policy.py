@@ -8,7 +8,7 @@ import pytest
 from inferd.engine.commands import Supersede
 from inferd.engine.limits import Limits
 from inferd.engine.messages import HitEnd, Request
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers

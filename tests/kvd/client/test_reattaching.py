@@ -6,8 +6,9 @@ import signal
 import numpy as np
 import pytest
 
-from kvd.client import Client, connection
+from kvd.client import Client
 from kvd.client.copying import job
+from kvd.client.link import connection
 from tests.support.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
 from tests.support.wire import wait_until
 

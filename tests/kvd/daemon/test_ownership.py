@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from kvd.cli import main
 from kvd.daemon import directory
-from kvd.ownership import NotOurs
+from kvd.host.ownership import NotOurs
 from kvd.tiers.disk import folder as disk_folder
 from shm import segments
 

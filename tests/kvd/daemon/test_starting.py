@@ -8,10 +8,10 @@ import types
 import pytest
 from click.testing import CliRunner
 
-from kvd import doctor, logind
 from kvd.cli import main
 from kvd.daemon import serve
 from kvd.errors import KvdError
+from kvd.host import doctor, logind
 from kvd.settings import Disk, Settings
 from tests.support.wire import DaemonProcess, wait_until
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from kvd import protocol, replay, traces
+from kvd import protocol
 from kvd.core import traffic
 from kvd.protocol import GroupSpec
-from kvd.sizing import shadow
+from kvd.sizing import replay, shadow, traces
 from kvd.sizing.estimator import Estimator
 from kvd.sizing.events import Reader
 from tests.support import trace_player

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence as Many
 
-from inferd.engine.scheduling.hits import Hit, find_hit, needed_blocks
-from inferd.engine.scheduling.pool import Pool
+from inferd.engine.scheduling.caching.hits import Hit, find_hit, needed_blocks
+from inferd.engine.scheduling.caching.pool import Pool
 from inferd.engine.scheduling.sequence import Residence, Sequence
 from inferd.models.cache_groups import BLOCK_TOKENS, CacheGroup, blocks_for
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferd.engine.commands import CancelLoad, Done, Release
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.costs import RAM, Costs
-from inferd.engine.scheduling.hits import block_sources, blocks_in, held_ranges
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.hits import block_sources, blocks_in, held_ranges
 from inferd.engine.scheduling.sequence import Sequence
+from inferd.engine.scheduling.slow_tiers.costs import RAM, Costs
 from inferd.engine.scheduling.transfers import Transfers
 
 RAM_SHARE = 0.25

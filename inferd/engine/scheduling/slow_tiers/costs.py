@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferd.engine.commands import TierReport
-from inferd.engine.scheduling.hits import Hit, first_needed_blocks
+from inferd.engine.scheduling.caching.hits import Hit, first_needed_blocks
 from inferd.engine.scheduling.pace import Pace, Work
 from inferd.models.cache_groups import BLOCK_TOKENS, CacheGroup
 from kvd.client import TIER_NAMES, TierSpeed

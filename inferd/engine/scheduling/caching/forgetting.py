@@ -2,9 +2,9 @@
 
 import weakref
 
-from inferd.engine.scheduling.cache import Cache
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.publisher import Publisher
 from inferd.engine.scheduling.origins import Origin
-from inferd.engine.scheduling.publisher import Publisher
 from kvd.client import Forgetting
 
 

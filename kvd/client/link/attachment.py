@@ -14,10 +14,10 @@ from pathlib import Path
 import zmq
 
 from kvd import protocol
-from kvd.client.connection import TICK_S, Connection, OnNotice
 from kvd.client.copying.cpu import CpuCopier
 from kvd.client.copying.job import Copier
 from kvd.client.copying.pool import Pool
+from kvd.client.link.connection import TICK_S, Connection, OnNotice
 from shm.locks import FileLock
 
 RETRY_S = 0.05

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd import protocol
-from kvd.client.attachment import Attachment, Session
 from kvd.client.columns import Columns
 from kvd.client.copying.job import Copier, Event, Job, Placement, Running, objects_per_job
 from kvd.client.groups import Layout, all_below, count_keys, integers
+from kvd.client.link.attachment import Attachment, Session
 from kvd.printable import printable
 from kvd.protocol import KEY_BYTES
 from shm.headers import PAGE_BYTES

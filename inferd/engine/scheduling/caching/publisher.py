@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from inferd.engine.commands import Done, Stored, Supersede, Touch
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.hits import Hit, needed_blocks
-from inferd.engine.scheduling.journal import Journal
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.hits import Hit, needed_blocks
+from inferd.engine.scheduling.caching.journal import Journal
+from inferd.engine.scheduling.caching.snapshots import Keep, Lineage, Snapshot, is_worth_storing_early
 from inferd.engine.scheduling.sequence import Phase, Sequence
-from inferd.engine.scheduling.snapshots import Keep, Lineage, Snapshot, is_worth_storing_early
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 

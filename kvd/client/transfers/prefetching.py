@@ -5,7 +5,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvd import protocol
-from kvd.client.attachment import Attachment
+from kvd.client.link.attachment import Attachment
 
 MAX_WAITING = 64
 _FIRST_WINDOW_BYTES = 1 << 20

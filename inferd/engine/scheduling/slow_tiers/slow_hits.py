@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from inferd.engine.commands import CancelLoad, Done, TierReport
-from inferd.engine.scheduling.cache import Cache
-from inferd.engine.scheduling.costs import FRESH_S, RAM, REMOTE, Costs, Crowd, Option
-from inferd.engine.scheduling.hits import Hit, block_sources, blocks_in
-from inferd.engine.scheduling.load_watch import LoadWatch
+from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.caching.hits import Hit, block_sources, blocks_in
 from inferd.engine.scheduling.sequence import Phase, Sequence
+from inferd.engine.scheduling.slow_tiers.costs import FRESH_S, RAM, REMOTE, Costs, Crowd, Option
+from inferd.engine.scheduling.slow_tiers.load_watch import LoadWatch
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS
 

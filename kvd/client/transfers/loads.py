@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from kvd import protocol
-from kvd.client.attachment import Attachment, Session
 from kvd.client.copying.job import Copier, Job, Placement, Running, objects_per_job, rehearse
 from kvd.client.groups import Layout
+from kvd.client.link.attachment import Attachment, Session
 from kvd.client.match import Match
 
 FETCHING_LOADS = 2

@@ -13,7 +13,7 @@ from kvd.core.requests.lookup import Survey
 from kvd.core.requests.sessions import SessionGroup, describe_groups
 from kvd.errors import KvdError
 from kvd.protocol import GroupSpec
-from kvd.traces import Prompt, Shape
+from kvd.sizing.traces import Prompt, Shape
 from shm.headers import PAGE_BYTES
 
 SNAPSHOT_TOKENS = 8192

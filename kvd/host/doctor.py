@@ -15,11 +15,11 @@ from typing import Literal
 
 import msgspec
 
-from kvd import logind
 from kvd.cuda_driver import Driver, find_driver
 from kvd.daemon.directory import check as check_pool_files
 from kvd.errors import KvdError
-from kvd.ownership import NotOurs
+from kvd.host import logind
+from kvd.host.ownership import NotOurs
 from kvd.settings import Disk, Settings
 from kvd.sizes import format_size
 from kvd.tiers.disk.folder import check as check_disk_files

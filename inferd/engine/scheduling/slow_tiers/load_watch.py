@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from inferd.engine.scheduling.costs import Costs, Option
+from inferd.engine.scheduling.slow_tiers.costs import Costs, Option
 
 _MARGIN = 1.25
 """A load goes on until its rest takes so many times what it is allowed, as estimates waver."""

@@ -1,0 +1,1 @@
+"""The device's cache: its pages, what hits in it, and what is kept, published and forgotten."""

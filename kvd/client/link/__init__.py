@@ -1,0 +1,1 @@
+"""The client's tie to the daemon, which outlasts the daemon's restarts."""

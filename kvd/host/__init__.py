@@ -1,0 +1,1 @@
+"""What kvd checks on the machine that it runs on, and tells it."""
