@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kvd import protocol
 from kvd.bench.lookups import echo_timer
-from tests.support.wire import DaemonProcess, SocketSpeaker, reserve_request
+from tests.support.daemon.wire import DaemonProcess, SocketSpeaker, reserve_request
 
 BLOCKS = 2048
 GROUPS = [protocol.GroupSpec("kv", "paged", 4096, 4), protocol.GroupSpec("state", "state", 4096, 16)]

@@ -21,8 +21,8 @@ from PIL import Image
 from benchmarks.abuse import measure
 from tests.support.abuse import clients
 from tests.support.abuse.server import PacedServer, PeakMemory
-from tests.support.pictures import saved, seeing_tokenizer, showing, token_ids
-from tests.support.vocabularies import PLAIN_TEMPLATE, VOCAB_SIZE
+from tests.support.serving.pictures import saved, seeing_tokenizer, showing, token_ids
+from tests.support.serving.vocabularies import PLAIN_TEMPLATE, VOCAB_SIZE
 
 STEP_S = 0.01
 

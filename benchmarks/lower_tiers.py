@@ -32,9 +32,9 @@ from kvd.client.transfers.loads import WINDOWS_IN_FLIGHT
 from kvd.tiers.allocator import reuse_large_buffers
 from shm.checksum import object_checksums
 from shm.headers import PAGE_BYTES
-from tests.support.tier_driver import bfloat16_bytes
-from tests.support.valkey_servers import Server
-from tests.support.wire import DaemonProcess, SocketSpeaker, chain, object_key
+from tests.support.daemon.tier_driver import bfloat16_bytes
+from tests.support.daemon.valkey_servers import Server
+from tests.support.daemon.wire import DaemonProcess, SocketSpeaker, chain, object_key
 
 MODEL = "Qwen3.5-27B"
 PIECE_BYTES = 4 << 20

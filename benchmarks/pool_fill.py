@@ -10,8 +10,8 @@ import numpy as np
 
 from kvd import protocol
 from kvd.protocol import GroupSpec
-from tests.support.core_rig import Rig, RigSpeaker
-from tests.support.wire import reserve_request
+from tests.support.daemon.core_rig import Rig, RigSpeaker
+from tests.support.daemon.wire import reserve_request
 
 MODELS = {
     "Qwen3.5-27B": [

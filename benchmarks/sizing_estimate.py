@@ -11,9 +11,9 @@ from pathlib import Path
 
 from kvd.cli.output import table
 from kvd.sizing import replay, traces
-from tests.support import trace_player
-from tests.support.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
-from tests.support.wire import DaemonProcess, SocketSpeaker
+from tests.support.daemon import trace_player
+from tests.support.daemon.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
+from tests.support.daemon.wire import DaemonProcess, SocketSpeaker
 
 _AHEAD_PROMPTS = 500  # An hour's traffic comes in a minute here, so the player waits for the estimator.
 

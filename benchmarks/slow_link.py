@@ -23,7 +23,7 @@ from benchmarks.serving import daemon
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.first_token import push_below_ram
 from inferd.bench.launch import ServerProcess
-from tests.support.valkey_servers import Server
+from tests.support.daemon.valkey_servers import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_TOKENS = 4

@@ -12,7 +12,7 @@ import zipfile
 from packaging.requirements import Requirement
 
 from tests.support import tiny
-from tests.support.server import Server
+from tests.support.serving.server import Server
 from tests.support.shared import ROOT
 
 

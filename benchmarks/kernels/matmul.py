@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from inferd_kernels.fused import gated_activation, rms_norm
 from inferd_kernels.matmul import Weight, gated_linear, linear
 from inferd_kernels.moe import mixture
-from tests.support.packed import KINDS, random_experts, random_weight
+from tests.support.kernels.packed import KINDS, random_experts, random_weight
 
 Item = TypeVar("Item")
 QWEN_27B = {

@@ -13,10 +13,10 @@ from kvd import protocol
 from kvd.admin import Admin
 from kvd.errors import KvdError
 from tests.support import tiny
-from tests.support.server import SMALL, HttpClient
+from tests.support.daemon.valkey_servers import free_ports
+from tests.support.daemon.wire import wait_until
+from tests.support.serving.server import SMALL, HttpClient
 from tests.support.shared import ROOT
-from tests.support.valkey_servers import free_ports
-from tests.support.wire import wait_until
 
 KVD_USER, INFERD_USER, GROUP = 54321, 54322, 54320
 START_S = 900

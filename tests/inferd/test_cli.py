@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from inferd.cli import main
 from tests.support import tiny
-from tests.support.server import Server
+from tests.support.serving.server import Server
 
 
 def test_help_imports_nothing_heavy():

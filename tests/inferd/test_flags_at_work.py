@@ -9,9 +9,9 @@ import pytest
 
 from inferd.errors import StartupError
 from tests.support.hub import NAME, Hub
-from tests.support.scripted import InProcessServer, Loop, ScriptedEngine, text_model
-from tests.support.server import Server
-from tests.support.vocabularies import TOOL_TEMPLATE, write_hybrid_model
+from tests.support.serving.scripted import InProcessServer, Loop, ScriptedEngine, text_model
+from tests.support.serving.server import Server
+from tests.support.serving.vocabularies import TOOL_TEMPLATE, write_hybrid_model
 
 QUESTION = [{"role": "user", "content": "the weather"}]
 MODELS_OWN = {"temperature": 0.5, "top_k": 20, "max_new_tokens": 7}

@@ -15,7 +15,7 @@ from inferd.bench.replay import replay
 from inferd.bench.traffic import Traffic
 from inferd.cli import main
 from kvd.sizing.traces import read_trace
-from tests.support.scripted import InProcessServer, Loop, ScriptedEngine, text_model
+from tests.support.serving.scripted import InProcessServer, Loop, ScriptedEngine, text_model
 
 LINES = [(5000, 1100, 3, [0, 1, 2]), (5100, 700, 0, [0, 3]), (5200, 1600, 90, [0, 1, 4, 5]), (5300, 900, 2, [0, 6])]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from inferd_kernels.gdn import GatedDeltaNet, GdnSequence, GdnShape
-from tests.support import gdn
+from tests.support.kernels import gdn
 
 ODD = GdnShape(key_heads=1, value_heads=2, key_dim=12, value_dim=20, conv_width=4)
 SLOTS, LAYERS, MAX_QUERY = 96, 2, 4

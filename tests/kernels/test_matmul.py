@@ -8,7 +8,7 @@ from inferd_kernels.matmul import Fp8, Int4, Nvfp4, kernel, large_gated, plain
 from inferd_kernels.matmul.layout import Tiling, describe
 from inferd_kernels.matmul.tilings import linear_tiling
 from inferd_kernels.matmul.weights import pack_codes
-from tests.support.packed import KINDS, random_weight, relative_error
+from tests.support.kernels.packed import KINDS, random_weight, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A few roundings of 2^-9 (bfloat16) or 2^-12 (float16) each.

@@ -5,7 +5,7 @@ import torch
 
 from inferd_kernels import moe
 from inferd_kernels.moe import few_tokens, many_tokens, plain, routing
-from tests.support.packed import random_experts, relative_error
+from tests.support.kernels.packed import random_experts, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMATS = [("dense", None), ("fp8", "fp8"), ("asymmetric int4", "dense"), ("nvfp4", "nvfp4")]

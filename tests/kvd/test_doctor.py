@@ -13,8 +13,8 @@ from kvd.settings import Disk, Settings
 from kvd.tiers.disk import files
 from shm import numa, segments
 from tests.support.cuda_driver import pretend_driver
+from tests.support.daemon.valkey_servers import Server
 from tests.support.sysfs import GPU_ON_NODE_0, GPU_ON_NODE_1, two_node_sysfs
-from tests.support.valkey_servers import Server
 
 MIB, GIB = 1 << 20, 1 << 30
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shm import numa
-from tests.support.wire import DaemonProcess, SocketSpeaker, chain, unpack, wait_until
+from tests.support.daemon.wire import DaemonProcess, SocketSpeaker, chain, unpack, wait_until
 
 pytestmark = pytest.mark.skipif(not numa.can_bind(), reason="the NUMA system calls are not available here")
 NODES = [node for node in numa.memory_nodes() if node in numa.allowed_nodes() and numa.node_cpus(node)]

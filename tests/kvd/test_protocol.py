@@ -11,8 +11,8 @@ from kvd import protocol
 from kvd.core.admin import COUNTERS
 from kvd.core.forgetting import erasures
 from kvd.protocol import Envelope, GroupSpec, ProtocolError
-from tests.support.core_rig import Rig
-from tests.support.wire import KV, ROOT, STATE, chain, reserve_request
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.wire import KV, ROOT, STATE, chain, reserve_request
 
 KEYS = chain("chat", 3)
 CHAIN = b"".join(KEYS)

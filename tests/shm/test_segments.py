@@ -10,7 +10,7 @@ from kvd.daemon import populate
 from shm import segments
 from shm.errors import PoolError
 from shm.segments import Segment, free_bytes, open_segments, remove_segments
-from tests.support.wire import wait_until
+from tests.support.daemon.wire import wait_until
 
 MIB = 1 << 20
 

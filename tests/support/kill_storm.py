@@ -33,7 +33,7 @@ from kvd.daemon import serve
 from kvd.settings import Disk, Presets, Settings
 from kvd.tenants import tenant_id
 from shm.headers import PAGE_BYTES
-from tests.support.wire import chain, content, wait_until
+from tests.support.daemon.wire import chain, content, wait_until
 
 BLOCKS = 4
 _SLOT_BYTES = {"kept": 4096, "churn": 100_000}
@@ -43,7 +43,7 @@ _PATIENCE_S = 600
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["kvd.daemon.server", "kvd.tiers.disk.tier", "kvd.client", "numpy.ma", "numpy.random", "tests.support.wire"]
+    ["kvd.daemon.server", "kvd.tiers.disk.tier", "kvd.client", "numpy.ma", "numpy.random", "tests.support.daemon.wire"]
 )
 
 

@@ -18,9 +18,9 @@ from kvd.scope import Scope
 from kvd.tenants import NO_TENANT, tenant_id, tenant_label
 from shm.headers import PAGE_BYTES, stored_at_s
 from shm.table import HeaderTable
-from tests.support.core_rig import Rig
-from tests.support.simulated_disk import SimulatedDisk
-from tests.support.wire import Speaker, chain, content, object_key, reserve_request, unpack
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.simulated_disk import SimulatedDisk
+from tests.support.daemon.wire import Speaker, chain, content, object_key, reserve_request, unpack
 
 _BLOCKS = GroupSpec("kv", "paged", 6000, parts=2)
 _MODELS = {

@@ -15,8 +15,8 @@ import pytest
 
 from kvd import protocol
 from kvd.settings import DEFAULT_DIRECTORY, load_settings
-from tests.support.cache_engine import WAIT_S
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.cache_engine import WAIT_S
+from tests.support.daemon.wire import DaemonProcess
 
 REPOSITORY = Path(__file__).parents[2]
 pytestmark = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs the package systemd")
@@ -76,7 +76,7 @@ AS_ANOTHER_USER = """
 import os, sys, encodings.idna
 from kvd.cli import main
 from kvd.client import Client
-from tests.support.cache_engine import *
+from tests.support.daemon.cache_engine import *
 
 directory, user, groups = sys.argv[1], int(sys.argv[2]), [int(group) for group in sys.argv[3:4] if group]
 engine, prompt = CacheEngine("cpu", HYBRID[:1]), Prompt(2)

@@ -11,7 +11,7 @@ import tempfile
 
 import pytest
 
-from tests.support.server import wait_for
+from tests.support.serving.server import wait_for
 from tests.support.shared import ROOT
 
 ALONE = "packaging/kvd"

@@ -13,9 +13,9 @@ import pytest
 from kvd import protocol
 from kvd.tenants import tenant_id
 from tests.support import tiny
-from tests.support.real_sglang import Launcher, Sglang, kvd_flags, write_tiny
-from tests.support.real_vllm import SMOLLM2
-from tests.support.wire import DaemonProcess, wait_until
+from tests.support.daemon.wire import DaemonProcess, wait_until
+from tests.support.engines.real_sglang import Launcher, Sglang, kvd_flags, write_tiny
+from tests.support.engines.real_vllm import SMOLLM2
 
 pytestmark = pytest.mark.timeout(1500)
 PROMPT = tiny.prompt(1, 340)

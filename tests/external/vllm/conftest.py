@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.real_vllm import Launcher
+from tests.support.engines.real_vllm import Launcher
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import shlex
 from inferd.flags.rows import shape_of
 from inferd.flags.spellings import Spellings
 from inferd.flags.table import ALIASES, TABLE
-from tests.support.real_vllm import in_build
+from tests.support.engines.real_vllm import in_build
 
 LIST_FLAGS = """
 import json, pathlib, sys

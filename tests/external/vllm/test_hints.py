@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.real_vllm import is_running, kill_all, kvd_flags, write_tiny
-from tests.support.wire import DaemonProcess, wait_until
+from tests.support.daemon.wire import DaemonProcess, wait_until
+from tests.support.engines.real_vllm import is_running, kill_all, kvd_flags, write_tiny
 
 
 @pytest.mark.timeout(900)

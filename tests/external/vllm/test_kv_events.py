@@ -7,9 +7,9 @@ import tempfile
 import msgspec
 import pytest
 
-from tests.support import real_vllm
-from tests.support.router import TOPIC, Router
-from tests.support.server import Server, wait_for
+from tests.support.engines import real_vllm
+from tests.support.serving.router import TOPIC, Router
+from tests.support.serving.server import Server, wait_for
 
 # It writes each batch again from vLLM's objects, so a field that they lack or a value that they refuse would show.
 _THROUGH_VLLM = """

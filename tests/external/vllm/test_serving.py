@@ -19,9 +19,10 @@ import pytest
 import zmq
 
 from kvd import protocol
-from tests.support import real_vllm, tiny
-from tests.support.real_vllm import Vllm, kvd_flags
-from tests.support.wire import DaemonProcess, wait_until
+from tests.support import tiny
+from tests.support.daemon.wire import DaemonProcess, wait_until
+from tests.support.engines import real_vllm
+from tests.support.engines.real_vllm import Vllm, kvd_flags
 
 pytestmark = pytest.mark.timeout(1500)
 PROMPT_TOKENS = 300

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.scripted import InProcessServer, Loop, ScriptedEngine, text_model
-from tests.support.vocabularies import TOOL_TEMPLATE
+from tests.support.serving.scripted import InProcessServer, Loop, ScriptedEngine, text_model
+from tests.support.serving.vocabularies import TOOL_TEMPLATE
 
 
 @pytest.fixture(scope="module")

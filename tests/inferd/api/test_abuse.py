@@ -12,8 +12,8 @@ import pytest
 from inferd.api.app import _ROUTES
 from tests.support.abuse import clients
 from tests.support.abuse.server import PacedServer, PeakMemory
-from tests.support.server import wait_for
-from tests.support.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
+from tests.support.serving.server import wait_for
+from tests.support.serving.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
 
 pytestmark = pytest.mark.timeout(180)
 

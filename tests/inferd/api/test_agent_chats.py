@@ -9,9 +9,9 @@ from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
 from inferd.text.calls.hermes import write_call
 from inferd.text.grammars.grammar import Grammar
-from tests.support.scripted import InProcessServer, text_model
-from tests.support.server import Kvd, wait_for
-from tests.support.vocabularies import PUBLISHED, published_template, write_hybrid_model
+from tests.support.serving.scripted import InProcessServer, text_model
+from tests.support.serving.server import Kvd, wait_for
+from tests.support.serving.vocabularies import PUBLISHED, published_template, write_hybrid_model
 
 BLOCK = 64
 PARAMETERS = {"type": "object", "properties": {"n": {"type": "integer"}}}

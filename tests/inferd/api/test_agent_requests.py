@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.replies import compiler, first_masked
-from tests.support.vocabularies import PUBLISHED, published_template
+from tests.support.serving.replies import compiler, first_masked
+from tests.support.serving.vocabularies import PUBLISHED, published_template
 
 CHAT = "/v1/chat/completions"
 FILES = sorted(Path(__file__).with_name("agent_requests").glob("*.json"))

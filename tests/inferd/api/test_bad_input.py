@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferd.api.gate.exchange import MAX_BODY_BYTES
-from tests.support.scripted import InProcessServer, ScriptedEngine, text_model
-from tests.support.vocabularies import TOOL_TEMPLATE
+from tests.support.serving.scripted import InProcessServer, ScriptedEngine, text_model
+from tests.support.serving.vocabularies import TOOL_TEMPLATE
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASK = {"messages": [{"role": "user", "content": "hi"}]}

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tests.support.agents import AGENTS, MessagesAgent, Said
-from tests.support.vocabularies import PUBLISHED, published_template
+from tests.support.serving.agents import AGENTS, MessagesAgent, Said
+from tests.support.serving.vocabularies import PUBLISHED, published_template
 
 TOOLS = {"weather": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}}
 CALLS = {

@@ -26,7 +26,7 @@ from inferd.text.tokenizer import Tokenizer
 from kvd.scope import Scope
 from kvd.tenants import NO_TENANT, tenant_id, tenant_label
 from tests.support.abuse import clients
-from tests.support.server import wait_for
+from tests.support.serving.server import wait_for
 
 CHAT, COMPLETIONS = clients.CHAT, clients.COMPLETIONS
 JSON = st.recursive(

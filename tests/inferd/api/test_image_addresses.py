@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 
 from inferd.images import fetching
-from tests.support.pictures import picture, saved, seeing_server, showing
-from tests.support.server import wait_for
-from tests.support.vocabularies import TOOL_TEMPLATE
+from tests.support.serving.pictures import picture, saved, seeing_server, showing
+from tests.support.serving.server import wait_for
+from tests.support.serving.vocabularies import TOOL_TEMPLATE
 
 CHAT = "/v1/chat/completions"
 FILE = saved(picture(1))

@@ -15,8 +15,8 @@ from inferd.api.core import images as reading
 from inferd.api.gate import exchange
 from inferd.images import decoding, sent
 from kvd.scope import Scope
-from tests.support.agents import ChatAgent, MessagesAgent
-from tests.support.pictures import (
+from tests.support.serving.agents import ChatAgent, MessagesAgent
+from tests.support.serving.pictures import (
     TOKENS,
     data_url,
     encoded,
@@ -27,8 +27,8 @@ from tests.support.pictures import (
     seeing_server,
     showing,
 )
-from tests.support.server import wait_for
-from tests.support.vocabularies import TOOL_TEMPLATE, published_template
+from tests.support.serving.server import wait_for
+from tests.support.serving.vocabularies import TOOL_TEMPLATE, published_template
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SMALL = {"max_soft_tokens": 70, "min_pixels": 4096}

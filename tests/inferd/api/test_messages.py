@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from inferd.text.calls.hermes import write_call
-from tests.support.agents import anthropic_client, final_message
+from tests.support.serving.agents import anthropic_client, final_message
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"name": "weather", "input_schema": CITY}

@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferd.config import EngineConfig
 from inferd.engine.client import EngineClient
-from tests.support.scripted import InProcessServer, text_model
-from tests.support.server import wait_for
-from tests.support.vocabularies import write_hybrid_model
+from tests.support.serving.scripted import InProcessServer, text_model
+from tests.support.serving.server import wait_for
+from tests.support.serving.vocabularies import write_hybrid_model
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 # What llm-d's router, production-stack's router and the Grafana dashboards of production-stack and vLLM 0.36 read.

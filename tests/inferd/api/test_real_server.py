@@ -17,9 +17,9 @@ import pytest
 from click.testing import CliRunner
 
 from inferd.cli import main
-from tests.support.agents import AGENTS, MessagesAgent
-from tests.support.server import Kvd, Server, wait_for
-from tests.support.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
+from tests.support.serving.agents import AGENTS, MessagesAgent
+from tests.support.serving.server import Kvd, Server, wait_for
+from tests.support.serving.vocabularies import TOOL_TEMPLATE, VOCAB_SIZE, pretrained, write_hybrid_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # What the official client says of /v1/completions.
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from inferd.engine.messages import Sampling
-from tests.support.server import wait_for
-from tests.support.vocabularies import PLAIN_TEMPLATE
+from tests.support.serving.server import wait_for
+from tests.support.serving.vocabularies import PLAIN_TEMPLATE
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASK = [{"role": "user", "content": "hi"}]

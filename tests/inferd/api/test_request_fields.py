@@ -14,7 +14,7 @@ import openai.types.completion_create_params
 import openai.types.responses.response_create_params
 import pytest
 
-from tests.support.vocabularies import TOOL_TEMPLATE
+from tests.support.serving.vocabularies import TOOL_TEMPLATE
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "messages")

@@ -11,7 +11,7 @@ from inferd.api.dialects.responses.custom_input import CustomInput
 from inferd.api.dialects.responses.store import Owner, ResponseStore, Stored
 from inferd.text.calls.hermes import write_call
 from inferd.text.errors import InputError
-from tests.support.agents import final_response, openai_client
+from tests.support.serving.agents import final_response, openai_client
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}

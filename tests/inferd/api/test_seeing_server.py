@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import seeing
-from tests.support.pictures import TOKENS, image_part, picture, reference_processor, seeing_tokenizer, token_ids
-from tests.support.server import Kvd, Server
+from tests.support.serving.pictures import TOKENS, image_part, picture, reference_processor, seeing_tokenizer, token_ids
+from tests.support.serving.server import Kvd, Server
 
 KWARGS = {"max_soft_tokens": 70, "max_pixels": 80_000}
 TEMPLATE = "{% for part in messages[0].content %}{{ part.text or 'IMAGE' }}{% endfor %}"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.server import Kvd, Server, wait_for
+from tests.support.serving.server import Kvd, Server, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FACTS = " ".join(f"Shelf {n} holds {thing}." for n, thing in enumerate(["apples", "nails", "maps", "candles"] * 4))

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from kvd.client import PrivateDaemon
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.wire import DaemonProcess
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 from inferd.engine.limits import Limits
 from inferd.engine.messages import Sampling
 from tests.support import tiny, trained
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 
 
 def force_drafts(driver, text_of_row, right_drafts):

@@ -5,7 +5,7 @@ import pytest
 
 from inferd.engine.scheduling.sequence import Phase
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -11,8 +11,8 @@ from kvd.client import Forgetting
 from kvd.scope import Scope
 from kvd.tenants import tenant_id
 from tests.support import tiny
-from tests.support.engine import running
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.wire import DaemonProcess
+from tests.support.engines.engine import running
 
 PROMPT = tiny.prompt(1, 200)
 

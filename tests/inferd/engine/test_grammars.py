@@ -6,7 +6,7 @@ import pytest
 from inferd.engine.messages import Sampling
 from inferd.text.grammars.matcher import GrammarError
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 
 
 class Climbing:

@@ -18,11 +18,11 @@ from inferd.engine.kv_events.wire import Sockets
 from kvd import protocol
 from kvd.tenants import tenant_id
 from tests.support import seeing
-from tests.support.engine import DEVICES, running
-from tests.support.forked_ranks import fork_ranks
-from tests.support.router import TOPIC, Router
+from tests.support.engines.engine import DEVICES, running
+from tests.support.engines.forked_ranks import fork_ranks
 from tests.support.seeing import Image, Prompt, Viewer
-from tests.support.server import wait_for
+from tests.support.serving.router import TOPIC, Router
+from tests.support.serving.server import wait_for
 
 WIDE, TALL, SMALL = Image(1, 7, 19), Image(2, 11, 6), Image(3, 1, 2)
 # The first image is longer than Gemma's window. The last block boundary, at 320, lies within the last image.

@@ -18,9 +18,9 @@ from inferd.errors import StartupError
 from inferd.flags.values import NoEffect, kv_events
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, StateGroup
 from kvd.client import chain_keys, root_key
-from tests.support.router import TOPIC, Index, Router, replay
-from tests.support.server import Kvd, Server, wait_for
-from tests.support.vocabularies import VOCAB_SIZE, write_hybrid_model
+from tests.support.serving.router import TOPIC, Index, Router, replay
+from tests.support.serving.server import Kvd, Server, wait_for
+from tests.support.serving.vocabularies import VOCAB_SIZE, write_hybrid_model
 
 GROUPS = [AttentionGroup("attention", 1, 1, 1, 8, 1.0), StateGroup("state", 1, 1, 1, 8, 8, 4)]
 TIERS = {"GPU": "gpu", "CPU": "ram", "STORAGE": "disk"}

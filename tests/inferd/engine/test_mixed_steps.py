@@ -6,7 +6,7 @@ import torch
 from inferd.engine.commands import Prefill
 from inferd.engine.limits import Limits
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 
 
 def record_steps(driver):

@@ -5,7 +5,7 @@ import torch
 
 from inferd.engine.messages import Sampling
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 
 BF16_LOGPROB_TOLERANCE = 0.15
 """bf16 keeps 8 bits, and these logits have a spread near 1. A lost state or page moves them by more than 0.5."""

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from inferd.engine.scheduling.caching import snapshots
 from tests.support import tiny
-from tests.support.engine import running
+from tests.support.engines.engine import running
 
 SNAPSHOTTING = ["qwen3_5", "gemma4"]
 

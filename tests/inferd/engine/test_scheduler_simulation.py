@@ -15,7 +15,7 @@ from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import BLOCK_TOKENS, AttentionGroup, StateGroup
-from tests.support.simulated_device import SimulatedDevice, SimulatedKvd, continuation
+from tests.support.engines.simulated_device import SimulatedDevice, SimulatedKvd, continuation
 
 PAGED = AttentionGroup("attention", 1, 1, 1, 16, 1.0)
 WINDOW = AttentionGroup("sliding", 1, 1, 1, 16, 1.0, window=100)

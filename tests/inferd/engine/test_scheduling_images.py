@@ -11,7 +11,7 @@ from inferd.engine.scheduling.caching.cache import Cache
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Phase, Sequence
 from inferd.models.cache_groups import AttentionGroup
-from tests.support.simulated_device import SimulatedDevice, continuation
+from tests.support.engines.simulated_device import SimulatedDevice, continuation
 
 GROUPS = [AttentionGroup("global", 1, 1, 1, 16, 1.0), AttentionGroup("sliding", 1, 1, 1, 16, 1.0, window=100)]
 LARGEST = 400

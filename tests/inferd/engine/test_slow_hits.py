@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from kvd.protocol import DISK, RAM, REMOTE
-from tests.support.timed_engine import DRAFTS, OBJECT_BYTES, PAGED, STATE, TimedEngine
+from tests.support.engines.timed_engine import DRAFTS, OBJECT_BYTES, PAGED, STATE, TimedEngine
 
 MODELS = {"paged": [PAGED], "hybrid": [PAGED, STATE]}
 GB = 1e9

@@ -13,7 +13,7 @@ from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import AttentionGroup, StateGroup
-from tests.support.simulated_device import SimulatedDevice, SimulatedKvd
+from tests.support.engines.simulated_device import SimulatedDevice, SimulatedKvd
 
 PAGED = AttentionGroup("attention", 1, 1, 1, 16, 1.0)
 SNAPSHOTS = {

@@ -13,10 +13,10 @@ import pytest
 
 from kvd.client import PrivateDaemon
 from tests.support import quantised, tiny
-from tests.support.engine import running
-from tests.support.forked_ranks import fork_ranks
-from tests.support.server import SMALL, Server
-from tests.support.wire import SocketSpeaker, wait_until
+from tests.support.daemon.wire import SocketSpeaker, wait_until
+from tests.support.engines.engine import running
+from tests.support.engines.forked_ranks import fork_ranks
+from tests.support.serving.server import SMALL, Server
 
 
 @pytest.fixture

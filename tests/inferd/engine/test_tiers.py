@@ -10,8 +10,8 @@ import pytest
 from inferd.engine.scheduling.pace import Work
 from kvd import protocol
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.wire import DaemonProcess
+from tests.support.engines.engine import DEVICES, running
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from inferd.images.processing import GemmaProcessing
 from inferd.images.sent import SentImage
 from inferd.text.effort import Abandoned, effort
 from inferd.text.errors import InputError
-from tests.support.pictures import picture, saved
+from tests.support.serving.pictures import picture, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.*")
 

@@ -11,7 +11,7 @@ from inferd.config import EngineConfig
 from inferd.errors import StartupError
 from inferd.images.decoding import resized_rgb
 from inferd.images.processing import QwenProcessing, largest_image_tokens, read_processing
-from tests.support.pictures import reference_processor, saved
+from tests.support.serving.pictures import reference_processor, saved
 from tests.support.shared import shared_file
 
 

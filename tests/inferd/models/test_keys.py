@@ -7,7 +7,7 @@ import math
 import pytest
 
 from tests.support import quantised, tiny
-from tests.support.engine import running
+from tests.support.engines.engine import running
 from tests.support.model_driver import source_of
 from tests.support.shared import shared_file
 

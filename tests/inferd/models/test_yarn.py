@@ -13,7 +13,7 @@ from inferd.engine.planning import describe
 from inferd.errors import StartupError
 from inferd.models.rope import Rope
 from tests.support import tiny
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
 from tests.support.model_driver import Driver, source_of
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer as Backend
 from inferd.text.conversation import Call, Message, Tool
 from inferd.text.tokenizer import Tokenizer
 from inferd.text.tokenizer_files import TokenizerFiles
-from tests.support.prompts import Prompter, published
-from tests.support.vocabularies import EVERY_PUBLISHED, pretrained
+from tests.support.serving.prompts import Prompter, published
+from tests.support.serving.vocabularies import EVERY_PUBLISHED, pretrained
 
 
 def everywhere(text):

@@ -12,8 +12,8 @@ from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.matcher import GrammarCompiler, GrammarError
 from inferd.text.grammars.patterns import FORMATS
 from inferd.text.grammars.schemas import Schema
-from tests.support.replies import Speaker, allowed, compiler, first_masked, summed
-from tests.support.vocabularies import VOCAB_SIZE
+from tests.support.serving.replies import Speaker, allowed, compiler, first_masked, summed
+from tests.support.serving.vocabularies import VOCAB_SIZE
 
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
 PROPERTIES = {

@@ -7,9 +7,9 @@ import pytest
 from inferd.text.conversation import Call, Message, Tool
 from inferd.text.errors import InputError
 from inferd.text.prompts.history import MAX_ARGUMENT_VALUES
-from tests.support.prompts import published
-from tests.support.replies import Speaker
-from tests.support.vocabularies import EVERY_PUBLISHED
+from tests.support.serving.prompts import published
+from tests.support.serving.replies import Speaker
+from tests.support.serving.vocabularies import EVERY_PUBLISHED
 
 every_template = pytest.mark.parametrize("name", EVERY_PUBLISHED)
 TOOLS = [Tool("count", "Counts.", {"type": "object", "properties": {"shelf": {"type": "string"}}})]

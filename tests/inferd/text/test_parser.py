@@ -6,7 +6,7 @@ from inferd.text.events import Arguments, CallEnded
 from inferd.text.grammars.schemas import Schema
 from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
-from tests.support.replies import Speaker, summed
+from tests.support.serving.replies import Speaker, summed
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 PROPERTIES = {

@@ -11,8 +11,14 @@ from inferd.text.errors import InputError
 from inferd.text.markup import CALL_SYNTAXES
 from inferd.text.prompts import template as module
 from inferd.text.prompts.jinja import compile_template
-from tests.support.prompts import Prompter, published
-from tests.support.vocabularies import EVERY_PUBLISHED, PLAIN_TEMPLATE, PUBLISHED, pretrained, published_template
+from tests.support.serving.prompts import Prompter, published
+from tests.support.serving.vocabularies import (
+    EVERY_PUBLISHED,
+    PLAIN_TEMPLATE,
+    PUBLISHED,
+    pretrained,
+    published_template,
+)
 
 PARAMETERS = {"type": "object", "properties": {"items": {"type": "array", "items": {"type": "string"}}}}
 FUNCTION = {"name": "look", "description": "Ünï <b>", "parameters": PARAMETERS}

@@ -13,7 +13,7 @@ from inferd.text.detokenizer import Detokenizer, StopStrings
 from inferd.text.effort import Abandoned, effort
 from inferd.text.errors import InputError
 from inferd.text.tokenizer import Tokenizer, TokenLimit
-from tests.support.vocabularies import GEMMA_SPECIAL, QWEN_PLAIN, QWEN_SPECIAL, pretrained
+from tests.support.serving.vocabularies import GEMMA_SPECIAL, QWEN_PLAIN, QWEN_SPECIAL, pretrained
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 MARKERS = [*QWEN_SPECIAL, *QWEN_PLAIN, *GEMMA_SPECIAL]

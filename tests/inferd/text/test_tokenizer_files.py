@@ -9,8 +9,8 @@ from inferd.text.checkpoint import read_generation
 from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.matcher import GrammarCompiler
 from inferd.text.tokenizer import Tokenizer
+from tests.support.serving.vocabularies import PLAIN_TEMPLATE, QWEN_SPECIAL, VOCAB_SIZE, pretrained
 from tests.support.shared import shared_file
-from tests.support.vocabularies import PLAIN_TEMPLATE, QWEN_SPECIAL, VOCAB_SIZE, pretrained
 
 HINDI, THAI = "नमस्ते दुनिया, मौसम कैसा है", "สวัสดีครับ วันนี้อากาศดี"
 TEXTS = [HINDI, THAI, " it's 12345 <|im_end|>  é\n"]

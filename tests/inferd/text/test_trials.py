@@ -13,8 +13,8 @@ from inferd.text.grammars import trial
 from inferd.text.grammars.constraints import answer_rule, tool_schema
 from inferd.text.grammars.patterns import whole_match
 from inferd.text.grammars.schemas import Schema
-from tests.support.replies import Speaker
-from tests.support.server import wait_for
+from tests.support.serving.replies import Speaker
+from tests.support.serving.server import wait_for
 
 EXPLODING = "^.*[a-m].{60}x$"
 _numbers = itertools.count()

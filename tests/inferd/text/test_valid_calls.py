@@ -12,8 +12,8 @@ import pytest
 from inferd.text.conversation import Tool
 from inferd.text.grammars.constraints import tool_schema
 from inferd.text.prompts.jinja import compile_template
-from tests.support.replies import Speaker, first_masked
-from tests.support.vocabularies import EVERY_PUBLISHED, published_template
+from tests.support.serving.replies import Speaker, first_masked
+from tests.support.serving.vocabularies import EVERY_PUBLISHED, published_template
 
 ROUNDS = int(os.environ.get("VALID_CALL_ROUNDS", "12"))
 WORDS = [

@@ -17,7 +17,7 @@ from inferd.weights.formats import packed
 from inferd.weights.formats.dense import DenseFormat
 from inferd.weights.schemes import select_scheme
 from inferd_kernels.matmul import linear
-from tests.support.packed import relative_error
+from tests.support.kernels.packed import relative_error
 from tests.support.quantised import (
     auto_round_config,
     awq_config,

@@ -8,9 +8,9 @@ import torch
 from inferd.errors import StartupError
 from tests.support import quantised, tiny
 from tests.support.editing import reconfigure, rewrite
-from tests.support.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, running
+from tests.support.kernels.packed import relative_error
 from tests.support.model_driver import Driver
-from tests.support.packed import relative_error
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from inferd.errors import StartupError
-from tests.support import engine, quantised, tiny
+from tests.support import quantised, tiny
 from tests.support.editing import reconfigure, rewrite
+from tests.support.engines import engine
 from tests.support.model_driver import Driver, source_of
 
 TOKENS = tiny.prompt(0, 20)

@@ -8,7 +8,7 @@ import torch
 from inferd_kernels.attention import AttentionLimits, AttentionShape, PagedAttention
 from inferd_kernels.attention.gpu import blocks, tiling
 from inferd_kernels.card import Card
-from tests.support.attention import FP8, Sequences
+from tests.support.kernels.attention import FP8, Sequences
 
 interpreted = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU tests run these kernels")
 both = pytest.mark.parametrize("backend", ["plain", pytest.param("triton", marks=interpreted)])

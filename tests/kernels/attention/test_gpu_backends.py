@@ -7,7 +7,7 @@ import torch
 
 from inferd_kernels.attention import AttentionLimits, AttentionShape, PagedAttention, paged
 from inferd_kernels.card import Card
-from tests.support.attention import FP8, Sequences
+from tests.support.kernels.attention import FP8, Sequences
 
 pytestmark = pytest.mark.gpu
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inferd_kernels.attention import AttentionShape
-from tests.support.attention import FP8, Sequences
+from tests.support.kernels.attention import FP8, Sequences
 
 interpreted = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="the GPU tests run these kernels")
 everywhere = pytest.mark.parametrize(

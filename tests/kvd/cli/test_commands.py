@@ -16,8 +16,8 @@ from kvd import admin, protocol
 from kvd.bench.shapes import SHAPES, Attention
 from kvd.cli import bench, main
 from kvd.client import Client
-from tests.support.cache_engine import WAIT_S, CacheEngine, Prompt, in_place, restore
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.cache_engine import WAIT_S, CacheEngine, Prompt, in_place, restore
+from tests.support.daemon.wire import DaemonProcess
 
 OBJECT_BYTES = 64 << 10
 

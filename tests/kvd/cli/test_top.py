@@ -14,7 +14,7 @@ import pytest
 
 from kvd import protocol
 from kvd.cli.top import render
-from tests.support.wire import ROOT, DaemonProcess
+from tests.support.daemon.wire import ROOT, DaemonProcess
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import tempfile
 import pytest
 
 from kvd.client import Client
-from tests.support.cache_engine import WAIT_S
-from tests.support.wire import DaemonProcess
+from tests.support.daemon.cache_engine import WAIT_S
+from tests.support.daemon.wire import DaemonProcess
 
 
 @contextlib.contextmanager

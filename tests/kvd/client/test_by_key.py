@@ -11,8 +11,8 @@ import torch
 from kvd import protocol
 from kvd.bench.shapes import Attention
 from kvd.client import Columns, Group, GroupRule, Index, Outcome
-from tests.support.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt
-from tests.support.wire import wait_until
+from tests.support.daemon.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt
+from tests.support.daemon.wire import wait_until
 
 DROPPED, STORED, PRESENT = Outcome
 

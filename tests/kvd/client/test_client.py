@@ -11,8 +11,8 @@ from kvd.bench.shapes import Attention
 from kvd.client import TIER_NAMES, Client, Group, Item, KvdError
 from kvd.client.copying import job
 from kvd.client.transfers import loads
-from tests.support.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
-from tests.support.wire import wait_until
+from tests.support.daemon.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
+from tests.support.daemon.wire import wait_until
 
 
 def holds_nothing(daemon):

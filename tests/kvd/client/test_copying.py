@@ -20,7 +20,7 @@ from kvd.client.copying.job import ExtentError, Placement
 from kvd.client.copying.pool import PIECE_BYTES, Pool
 from kvd.client.groups import Layout
 from shm.checksum import object_checksums
-from tests.support.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, to_host
+from tests.support.daemon.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, to_host
 
 PAGE = 4096
 

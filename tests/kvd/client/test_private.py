@@ -11,8 +11,8 @@ import pytest
 from kvd import protocol
 from kvd.admin import Admin
 from kvd.client import Client, KvdError, PrivateDaemon, private
-from tests.support.cache_engine import HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
-from tests.support.wire import wait_until
+from tests.support.daemon.cache_engine import HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
+from tests.support.daemon.wire import wait_until
 
 REPOSITORY = Path(__file__).parents[3]
 

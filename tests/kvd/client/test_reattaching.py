@@ -9,8 +9,8 @@ import pytest
 from kvd.client import Client
 from kvd.client.copying import job
 from kvd.client.link import connection
-from tests.support.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
-from tests.support.wire import wait_until
+from tests.support.daemon.cache_engine import DEVICES, HYBRID, WAIT_S, CacheEngine, Prompt, in_place, restore
+from tests.support.daemon.wire import wait_until
 
 ELSEWHERE = [(block, 6 + block) for block in range(6)]
 

@@ -5,8 +5,8 @@ import pytest
 from benchmarks.pool_fill import measure
 from kvd import protocol
 from kvd.protocol import GroupSpec
-from tests.support.core_rig import Rig
-from tests.support.wire import chain
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.wire import chain
 
 KV = GroupSpec("kv", "paged", 4096)
 STATE = GroupSpec("state", "state", 8192)

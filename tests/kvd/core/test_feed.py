@@ -7,8 +7,8 @@ import pytest
 from kvd import protocol
 from kvd.core import feed
 from kvd.protocol import DISK, KEY_BYTES, NOWHERE, RAM
-from tests.support.core_rig import DiskRig
-from tests.support.wire import KV, STATE, chain
+from tests.support.daemon.core_rig import DiskRig
+from tests.support.daemon.wire import KV, STATE, chain
 
 
 class Watcher:

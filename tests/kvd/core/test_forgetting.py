@@ -8,8 +8,8 @@ from kvd.core.forgetting.erasures import PATIENCE_S
 from kvd.protocol import Evict, EvictTenant, Flush, GroupSpec, Ok
 from kvd.scope import Scope
 from kvd.tenants import NO_TENANT, UNLABELLED, tenant_id, tenant_label
-from tests.support.core_rig import DiskRig
-from tests.support.wire import KV, chain, content, object_key
+from tests.support.daemon.core_rig import DiskRig
+from tests.support.daemon.wire import KV, chain, content, object_key
 
 ALICE = EvictTenant(tenant_id("alice"))
 SECRET, OTHER = chain("secret", 4), chain("other", 4)

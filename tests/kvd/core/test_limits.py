@@ -7,8 +7,8 @@ from kvd import protocol
 from kvd.protocol import Evict, Flush, GroupSpec, Ok, Pin, SetQuota, SetTenantQuota
 from kvd.settings import Presets
 from kvd.tenants import tenant_id, tenant_label
-from tests.support.core_rig import DiskRig, Rig
-from tests.support.wire import KV, chain, reserve_request
+from tests.support.daemon.core_rig import DiskRig, Rig
+from tests.support.daemon.wire import KV, chain, reserve_request
 
 KEYS = chain("chat", 8)
 

@@ -8,8 +8,8 @@ import pytest
 from kvd import protocol
 from kvd.protocol import GroupSpec, Lookup
 from kvd.resuming import GroupRule, ResumeRule
-from tests.support.core_rig import Rig
-from tests.support.wire import KV, STATE, chain, reserve_request, unpack
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.wire import KV, STATE, chain, reserve_request, unpack
 
 GLOBAL = GroupSpec("global", "paged", 4096, block_tokens=32)
 LOCAL = GroupSpec("local", "window", 4096, window_blocks=3, block_tokens=16)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from kvd import protocol
 from shm.table import CELL_BYTES, RECORD
 from shm.version import PREAMBLE
-from tests.support.core_rig import Rig
-from tests.support.wire import KV, chain
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.wire import KV, chain
 
 MANY_PARTS = protocol.GroupSpec("state", "state", 8192, parts=16)  # its checksums take three cells
 KEYS = chain("chat", 10)

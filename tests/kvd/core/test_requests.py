@@ -8,8 +8,8 @@ from kvd.core.machine import RESERVE_WAIT_S
 from kvd.core.ram import namespaces
 from kvd.core.requests.reservations import STRAGGLER_S
 from kvd.protocol import Envelope, GroupSpec
-from tests.support.core_rig import DiskRig, Rig
-from tests.support.wire import KV, STATE, chain, object_key, reserve_request, unpack
+from tests.support.daemon.core_rig import DiskRig, Rig
+from tests.support.daemon.wire import KV, STATE, chain, object_key, reserve_request, unpack
 
 WINDOW = GroupSpec("window", "window", 4096, window_blocks=3)
 DRAFTS = GroupSpec("drafts", "optional", 512)

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvd import protocol
 from kvd.protocol import Envelope
-from tests.support.wire import DaemonProcess, SocketSpeaker, chain, wait_until
+from tests.support.daemon.wire import DaemonProcess, SocketSpeaker, chain, wait_until
 
 
 @pytest.fixture(scope="module")

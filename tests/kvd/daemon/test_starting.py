@@ -13,7 +13,7 @@ from kvd.daemon import serve
 from kvd.errors import KvdError
 from kvd.host import doctor, logind
 from kvd.settings import Disk, Settings
-from tests.support.wire import DaemonProcess, wait_until
+from tests.support.daemon.wire import DaemonProcess, wait_until
 
 
 def test_a_slow_start_says_so_in_the_log_and_in_status_and_can_be_interrupted(folder):

@@ -11,8 +11,8 @@ from kvd import protocol
 from kvd.core.ram.entries import GroupEntry, Rule
 from kvd.core.requests.sessions import describe_groups
 from kvd.daemon.group_files import load_entries, save_entries
+from tests.support.daemon.wire import KV, ROOT, STATE, DaemonProcess, SocketSpeaker, chain, wait_until
 from tests.support.kill_storm import storm
-from tests.support.wire import KV, ROOT, STATE, DaemonProcess, SocketSpeaker, chain, wait_until
 
 KEYS = chain("chat", 3)
 

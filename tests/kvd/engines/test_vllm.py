@@ -14,7 +14,7 @@ from kvd.engines.vllm import check_version
 from kvd.engines.vllm import worker as worker_module
 from kvd.engines.vllm.retention import Retention
 from kvd.engines.vllm.worker import Worker
-from tests.support.wire import wait_until
+from tests.support.daemon.wire import wait_until
 
 SMALL = Model(3, [PageGroup("state", 32, 1008), PageGroup("window", 16, 2048, 40), PageGroup("paged", 32, 2048)])
 

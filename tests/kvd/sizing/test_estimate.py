@@ -10,11 +10,11 @@ from kvd.protocol import GroupSpec
 from kvd.sizing import replay, shadow, traces
 from kvd.sizing.estimator import Estimator
 from kvd.sizing.events import Reader
-from tests.support import trace_player
-from tests.support.core_rig import Rig
+from tests.support.daemon import trace_player
+from tests.support.daemon.core_rig import Rig
+from tests.support.daemon.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
+from tests.support.daemon.wire import KV, STATE, chain
 from tests.support.shared import shared_file
-from tests.support.trace_player import TOKEN_BYTES, TRACE_BLOCK_TOKENS
-from tests.support.wire import KV, STATE, chain
 
 WINDOW = GroupSpec("window", "window", 16384, window_blocks=2)
 

@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvd import protocol
 from kvd.cli import main
-from tests.support.valkey_servers import Server, free_ports
-from tests.support.wire import KV, ROOT, STATE, DaemonProcess, SocketSpeaker, chain, object_key, wait_until
+from tests.support.daemon.valkey_servers import Server, free_ports
+from tests.support.daemon.wire import KV, ROOT, STATE, DaemonProcess, SocketSpeaker, chain, object_key, wait_until
 
 # Python imports this as it starts. The estimator then starts at once, and gets its share of a busy machine. The last
 # line gives one kind of reply a text that cannot be encoded.

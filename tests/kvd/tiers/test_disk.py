@@ -13,7 +13,7 @@ from kvd.errors import KvdError
 from kvd.settings import Disk
 from kvd.tiers import workers
 from kvd.tiers.disk import files, index
-from tests.support.tier_driver import Driver, keys_of, make_chain, make_group, make_object
+from tests.support.daemon.tier_driver import Driver, keys_of, make_chain, make_group, make_object
 
 MIB = 1 << 20
 KV = make_group(60_000)

@@ -10,8 +10,8 @@ import pytest
 from kvd.core.tier import Lost, Read, Stalled, Written
 from kvd.settings import Disk
 from kvd.tiers.disk import files, index
-from tests.support.simulated_disk import SimulatedDisk
-from tests.support.tier_driver import Driver, Object, make_chain, make_group, make_object, pool_buffers
+from tests.support.daemon.simulated_disk import SimulatedDisk
+from tests.support.daemon.tier_driver import Driver, Object, make_chain, make_group, make_object, pool_buffers
 
 KV = make_group(60_000)
 PLAIN_BYTES = 16 * 4096  # one of its objects on disk

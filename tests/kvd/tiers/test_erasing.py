@@ -18,8 +18,8 @@ from kvd.tiers.remote import values
 from shm.headers import new_generations
 from tests.kvd.tiers.test_disk import disk
 from tests.kvd.tiers.test_remote import LARGE, MIB, connected
-from tests.support.tier_driver import make_group, make_object
-from tests.support.valkey_servers import Cluster, Server
+from tests.support.daemon.tier_driver import make_group, make_object
+from tests.support.daemon.valkey_servers import Cluster, Server
 
 KV = make_group(65536)
 ALICE = {"tenant": tenant_id("alice"), "or_unlabelled": True}

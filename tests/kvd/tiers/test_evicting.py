@@ -13,9 +13,9 @@ from kvd.client import Client, GroupRule, Index, tenant_label
 from kvd.protocol import DISK, RAM
 from kvd.tenants import tenant_id
 from tests.kvd.tiers.test_through_the_daemon import Machine
-from tests.support.cache_engine import WAIT_S, Prompt, in_place
-from tests.support.valkey_servers import Server
-from tests.support.wire import wait_until
+from tests.support.daemon.cache_engine import WAIT_S, Prompt, in_place
+from tests.support.daemon.valkey_servers import Server
+from tests.support.daemon.wire import wait_until
 
 ALICE, BOB = Prompt(8, "alice"), Prompt(4, "bob")
 

@@ -18,9 +18,9 @@ from kvd.tiers.disk import index
 from kvd.tiers.disk.drive import Drive
 from kvd.tiers.disk.tier import DiskTier
 from kvd.tiers.stored import Damaged
-from tests.support.simulated_disk import MemoryFiles, SimulatedDisk, SteppedWorkers
-from tests.support.tier_driver import Driver, Object, bfloat16_bytes, make_group, make_object, pool_buffers
-from tests.support.valkey_servers import Server
+from tests.support.daemon.simulated_disk import MemoryFiles, SimulatedDisk, SteppedWorkers
+from tests.support.daemon.tier_driver import Driver, Object, bfloat16_bytes, make_group, make_object, pool_buffers
+from tests.support.daemon.valkey_servers import Server
 
 SAMPLES = Path(__file__).parent / "samples"
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)

@@ -5,9 +5,9 @@ import random
 
 from kvd import protocol
 from kvd.admin import Admin
-from tests.support.server import Kvd, Server, wait_for
+from tests.support.daemon.valkey_servers import Cluster
+from tests.support.serving.server import Kvd, Server, wait_for
 from tests.support.tiny import checkpoint, greedy
-from tests.support.valkey_servers import Cluster
 
 MODEL = "qwen3_5"
 REPLY_TOKENS = 6

@@ -13,8 +13,8 @@ from valkey.crc import key_slot
 from kvd.errors import KvdError
 from kvd.tiers.remote import values
 from kvd.tiers.remote.address import parse_address
-from tests.support.tier_driver import Driver, keys_of, make_chain, make_group, make_object
-from tests.support.valkey_servers import Cluster, Server, make_certificate
+from tests.support.daemon.tier_driver import Driver, keys_of, make_chain, make_group, make_object
+from tests.support.daemon.valkey_servers import Cluster, Server, make_certificate
 
 MIB = 1 << 20
 KV = make_group(60_000)

@@ -16,9 +16,9 @@ from kvd.cli import main
 from kvd.client import Client
 from kvd.daemon.directory import purge
 from kvd.protocol import DISK, NOWHERE, RAM, REMOTE
-from tests.support.cache_engine import WAIT_S, CacheEngine, Prompt, in_place
-from tests.support.valkey_servers import Cluster, Server
-from tests.support.wire import DaemonProcess, wait_until
+from tests.support.daemon.cache_engine import WAIT_S, CacheEngine, Prompt, in_place
+from tests.support.daemon.valkey_servers import Cluster, Server
+from tests.support.daemon.wire import DaemonProcess, wait_until
 
 MIB = 1 << 20
 # Blocks of 60 KiB and snapshots of 250 KiB; neither is whole pages.

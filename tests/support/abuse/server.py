@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from tests.support.server import Server
+from tests.support.serving.server import Server
 
 _LAUNCH = """
 import importlib, json, os, resource

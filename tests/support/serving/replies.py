@@ -13,7 +13,7 @@ from inferd.text.grammars.matcher import GrammarCompiler
 from inferd.text.markup import Markup
 from inferd.text.parser import ReplyParser
 from inferd.text.tokenizer import Tokenizer
-from tests.support.vocabularies import VOCAB_SIZE, pretrained
+from tests.support.serving.vocabularies import VOCAB_SIZE, pretrained
 
 
 @functools.cache

@@ -16,8 +16,8 @@ from inferd.config import EngineConfig
 from inferd.engine.messages import ImageSupport
 from inferd.images.processing import largest_image_tokens, read_processing
 from inferd.text.tokenizer import Tokenizer
-from tests.support.scripted import InProcessServer, ScriptedEngine
-from tests.support.vocabularies import pretrained
+from tests.support.serving.scripted import InProcessServer, ScriptedEngine
+from tests.support.serving.vocabularies import pretrained
 
 TOKENS = {
     "qwen": {

@@ -18,7 +18,7 @@ from kvd.tenants import NO_TENANT
 from shm.checksum import object_checksums
 from shm.locks import FileLock
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 KV = GroupSpec("kv", "paged", 16384, parts=2)
 STATE = GroupSpec("state", "state", 40000, parts=2)
 

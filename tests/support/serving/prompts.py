@@ -6,7 +6,7 @@ from inferd.text.conversation import Conversation
 from inferd.text.markup import Markup
 from inferd.text.prompts.template import ChatTemplate
 from inferd.text.tokenizer import Tokenizer, TokenLimit
-from tests.support.vocabularies import EVERY_PUBLISHED, pretrained, published_template
+from tests.support.serving.vocabularies import EVERY_PUBLISHED, pretrained, published_template
 
 
 class Prompter:

@@ -9,8 +9,8 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support import real_vllm
-from tests.support.wire import ROOT, wait_until
+from tests.support.daemon.wire import ROOT, wait_until
+from tests.support.engines import real_vllm
 
 PACKAGES = Path(os.environ.get("SGLANG_CPU", ROOT / ".venv/sglang")).absolute()
 _SMALL = """

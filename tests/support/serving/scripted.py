@@ -14,8 +14,8 @@ from inferd.api.server import answering
 from inferd.api.settings import ServerSettings
 from inferd.engine.messages import EngineInfo, Logprobs, Output, Stats
 from inferd.text.tokenizer import Tokenizer
-from tests.support.server import HttpClient
-from tests.support.vocabularies import VOCAB_SIZE, pretrained
+from tests.support.serving.server import HttpClient
+from tests.support.serving.vocabularies import VOCAB_SIZE, pretrained
 
 
 class Loop:

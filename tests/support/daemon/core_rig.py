@@ -20,8 +20,8 @@ from kvd.tiers.disk.drive import Drive
 from kvd.tiers.disk.tier import DiskTier
 from shm.headers import PAGE_BYTES
 from shm.table import HeaderTable, MemoryArea
-from tests.support.simulated_disk import Medium, MemoryFiles, SteppedWorkers
-from tests.support.wire import KV, Speaker
+from tests.support.daemon.simulated_disk import Medium, MemoryFiles, SteppedWorkers
+from tests.support.daemon.wire import KV, Speaker
 
 
 def _at_once(work):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.wire import wait_until
+from tests.support.daemon.wire import wait_until
 
 PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 

@@ -1,0 +1,1 @@
+"""Stand-ins for kvd's clients, disks and servers, and rigs around its core."""

@@ -1,0 +1,1 @@
+"""Drivers of inferd's engine, real or simulated, and of other engines."""

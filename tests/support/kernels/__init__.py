@@ -1,0 +1,1 @@
+"""Random inputs for the kernels, and the references that they are compared with."""

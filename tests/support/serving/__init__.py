@@ -1,0 +1,1 @@
+"""Servers, their clients, and the text and images that pass between them."""
