@@ -118,7 +118,8 @@ def test_a_hit_that_can_find_no_room_is_not_offered_and_misses_at_once(cause):
     assert client.positions(KEYS)[-1] == 8 and hog.put(chain("hog", 16)) == 16
     assert client.ask(Pin("hog") if "pinned" in cause else SetQuota("space", 4096)) == Ok()
     assert client.positions(KEYS) == []
-    assert client.poll(client.send(protocol.Fetch(0, b"".join(KEYS)))) == protocol.Fetched(protocol.Objects())
+    fetched = client.poll(client.send(protocol.Fetch(0, b"".join(KEYS))))
+    assert fetched == protocol.Fetched(protocol.Objects(), speeds=[protocol.TierSpeed(protocol.DISK)])
     assert cause in client.poll(client.send(reserve_request(0, KEYS, [0]))).reason
     assert cause in listing(rig)["space"].problem
 
