@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -70,6 +70,8 @@ class Costs:
         return self.report.now_s
 
     def observe(self, report: TierReport) -> None:
+        if report.speeds and not report.object_bytes:  # The daemon went away while the report was being made.
+            report = replace(report, speeds=())
         if report.speeds != self.report.speeds:
             self.version += 1
             self.speeds = {speed.tier: speed for speed in report.speeds}

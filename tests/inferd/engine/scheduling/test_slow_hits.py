@@ -1,5 +1,6 @@
 """Hits in a disk or remote tier are loaded only as far as that pays. All times are simulated."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -170,3 +171,18 @@ def test_stores_wait_for_a_disk_only_while_no_other_request_could_be_held_up():
     engine.send([1], max_tokens=50)
     engine.ask([2] * 1000)
     assert engine.kvd.urgent_stores
+
+
+@pytest.mark.parametrize("bytes_per_s", [2 * GB, 0.05 * GB])
+def test_a_daemon_that_dies_while_the_report_is_made_counts_as_gone(bytes_per_s):
+    """The report is read field by field, so it may have the daemon's speeds and lack the rest."""
+    engine = acquainted("hybrid", bytes_per_s)
+    reply = engine.send(engine.stored(LONG))
+    engine.wait(0.5)
+    whole = engine.kvd.report
+    engine.kvd.report = lambda: dataclasses.replace(whole(), ram_bytes=0, object_bytes=())
+    engine.kvd.bytes_per_s = 0.1 * GB
+    engine.wait(1.5)
+    assert not engine.scheduler.costs.speeds
+    engine.finish(reply)
+    assert not engine.scheduler.admission.failed_loads
