@@ -24,6 +24,7 @@ from inferd.images.fetching import Fetcher
 from inferd.images.processing import MediaIoKwargs, Processing, ProcessorKwargs
 from inferd.images.sent import SentImage
 from inferd.text.errors import InputError
+from inferd.text.nesting import check_depth
 
 KNOWN_IMAGES = 1 << 16
 _VERSION = 1
@@ -91,6 +92,7 @@ class ImageReader:
         if (kwargs or media_io) and not self._settings.trust_request_mm_kwargs:
             field = "mm_processor_kwargs" if kwargs else "media_io_kwargs"
             raise InputError(field, "a request may set this only on a server with --trust-request-mm-kwargs")
+        check_depth(kwargs, "mm_processor_kwargs")
         return self._processing.changed(
             convert(kwargs or {}, ProcessorKwargs, "mm_processor_kwargs"),
             convert(media_io or {}, MediaIoKwargs, "media_io_kwargs"),

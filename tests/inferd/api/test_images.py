@@ -264,6 +264,8 @@ def test_a_request_changes_the_processing_only_where_it_is_trusted(seeing):
     assert server.post(CHAT, asking) and 1000 < spans(server)[0].tokens <= 1120
     wrong = refusal(server, showing(FIRST, mm_processor_kwargs={"max_soft_tokens": 9}))
     assert wrong["param"] == "mm_processor_kwargs.max_soft_tokens"
+    nested = json.loads('{"images_kwargs":' * 70 + "{}" + "}" * 70)
+    assert "nested at most 64 levels" in refusal(server, showing(FIRST, mm_processor_kwargs=nested))["message"]
     server.engine.info = replace(server.engine.info, images=replace(server.engine.info.images, max_tokens=280))
     server.app.open(server.engine, server.model)
     assert "has room for 280" in refusal(server, asking)["message"]
