@@ -17,8 +17,6 @@ from kvd.tiers.stored import Damaged
 
 PLANES = 4
 _LENGTHS = struct.Struct(f"<{PLANES}I")
-OVERHEAD_BYTES = _LENGTHS.size
-"""The most by which a frame is longer than its content."""
 
 _WORTHWHILE = 0.95  # a plane that shrinks less than this is not worth decoding
 # All the gain is in entropy coding. Chance matches only slow both directions, so look for as few as zstd allows.

@@ -50,9 +50,8 @@ class TokenStore:
         for slot, key in enumerate(keys):
             number, tenant, parent, tokens = _RECORD.unpack_from(self._slots.data, slot * _RECORD.size)
             marks = () if (_MARKS_GROUP, slot) in failed else self._unpack_marks(slot)
-            if (_GROUP, slot) not in failed and chain_keys(
-                with_images(parent, marks), packed(tokens), BLOCK_TOKENS
-            ) == key:
+            chained_to = with_images(parent, marks)
+            if (_GROUP, slot) not in failed and chain_keys(chained_to, packed(tokens), BLOCK_TOKENS) == key:
                 blocks[key] = Block(number, parent, tokens, "", tenant, marks)
         return blocks
 
