@@ -48,6 +48,8 @@ def abuse(visit: functools.partial, count: int, seconds: float, results: multipr
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     outcomes: collections.Counter[str] = collections.Counter()
 
+    tasks: list[asyncio.Task] = []  # Kept until they are cancelled, since the loop holds them only weakly.
+
     async def keep_at_it() -> None:
         while True:
             outcome = await visit()
@@ -56,7 +58,8 @@ def abuse(visit: functools.partial, count: int, seconds: float, results: multipr
                 await asyncio.sleep(_RETRY_S)
 
     async def crowd() -> None:
-        done, _ = await asyncio.wait([asyncio.create_task(keep_at_it()) for _ in range(count)], timeout=seconds)
+        tasks.extend(asyncio.create_task(keep_at_it()) for _ in range(count))
+        done, _ = await asyncio.wait(tasks, timeout=seconds)
         for task in done:
             task.result()
 

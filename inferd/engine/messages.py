@@ -127,12 +127,15 @@ class Shutdown(msgspec.Struct, tag=True):
     """Finishes the stores under way, then exits."""
 
 
-class Logprobs(msgspec.Struct, array_like=True):
-    """Of the model's own distribution, before temperature, penalties and masks."""
+class Logprobs(msgspec.Struct, array_like=True, gc=False):
+    """Of the model's own distribution, before temperature, penalties and masks.
+
+    The server may hold a million, so it decodes the lists as tuples, which the garbage collector stops walking.
+    """
 
     chosen: float
-    top_tokens: list[int]
-    top_values: list[float]
+    top_tokens: tuple[int, ...]
+    top_values: tuple[float, ...]
 
 
 HitReason = Literal["complete", "new_text", "no_snapshot", "slow_tier", "failed_load", "kvd_absent", "prompt_logprobs"]

@@ -23,6 +23,8 @@ from inferd.text.tokenizer import Tokenizer
 _WORTH_SHARING_TOKENS = 256
 _ENGINE_TOKEN_BYTES = 8
 """The engine keeps a sequence's prompt twice, at four bytes a token."""
+_CHOICES_AT_ONCE = 2
+"""So many of one request's choices are read in one turn of the loop, so that a wide request holds up no other."""
 
 
 @dataclass
@@ -68,6 +70,8 @@ class Generator:
         indices = iter(range(len(job.requests)))
         prefilled = [asyncio.Event() for _ in job.requests[:: job.copies]]
 
+        turns = asyncio.Semaphore(_CHOICES_AT_ONCE) if width > _CHOICES_AT_ONCE else None
+
         async def run_choices() -> None:
             for index in indices:
                 request, is_copy = job.requests[index], index % job.copies > 0
@@ -82,6 +86,9 @@ class Generator:
                     async for piece in pieces:
                         prefilled[index // job.copies].set()
                         backlog.put(piece)
+                        if turns:  # Meanwhile this choice's outputs are joined, which makes them cheaper to read.
+                            async with turns:
+                                await asyncio.sleep(0)
                 exchange.held.give_back(size_bytes)
 
         def ended(task: asyncio.Task[None]) -> None:
