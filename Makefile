@@ -33,7 +33,7 @@ test: venv .venv/format-libraries
 	$(BIN)/python -m compileall -q kvd inferd shm kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Compiles every kernel for each card, without a GPU, and checks that it fits. This takes hours on two cores.
+# Compiles every kernel for each card, without a GPU, and checks that it fits. This takes half an hour.
 test-cards: venv
 	for card in 80 86 89 90 100 120 121; do $(BIN)/python -m tests.cards.compile_for $$card $(ARGS) || exit 1; done
 

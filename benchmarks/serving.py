@@ -34,7 +34,7 @@ from inferd.bench.launch import ServerProcess
 SHAPE = "Qwen3.5-27B"
 VOCAB_SIZE = shapes.SHAPES[SHAPE]["text_config"]["vocab_size"]
 PROMPT_TOKENS = 32_768
-LENGTHS, REPEATS = [1024, 4096, 16_384, PROMPT_TOKENS], 3
+LENGTHS, REPEATS = [1024, 4096, 16_384], 3
 TOKEN_BYTES, SNAPSHOT_BYTES = 65_536, 153_944_064
 CHAT_TOKENS, TURN_TOKENS, REPLY_TOKENS, CONCURRENCY = 16_384, 128, 32, 3
 CACHE_BYTES = CONCURRENCY * (CHAT_TOKENS + 1024) * TOKEN_BYTES + 7 * SNAPSHOT_BYTES
@@ -174,9 +174,9 @@ async def choices(endpoint: Endpoint, kvd: Path, always: list[first_token.FirstT
 
 async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) -> None:
     prompt = text(PROMPT_TOKENS)
+    code = "import json; from benchmarks.serving import ceilings; print(json.dumps(ceilings()))"
+    figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
     if "restart" in parts:
-        code = "import json; from benchmarks.serving import ceilings; print(json.dumps(ceilings()))"
-        figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
         async with server(model, kvd, figures) as endpoint:
             cold = await endpoint.complete(prompt, 48)
     async with server(model, kvd, figures, "--always-load-hits") as endpoint:
