@@ -18,8 +18,8 @@ from inferd.models.vision.tower import Tower
 
 LOAD_PATIENCE_S = 2.0
 """An image that kvd has not brought by then is encoded again."""
-_MAX_STORES = 64
-"""While so many wait for kvd, further images are not stored."""
+MAX_UNSTORED_BYTES = 512 << 20
+"""The host memory of embeddings that wait for kvd. An image that would exceed it is not stored, unless none waits."""
 
 
 @dataclass(eq=False)
@@ -48,7 +48,10 @@ class Gallery:
         """By the sequence's row and the image's index."""
         self._copies: list[tuple[_Image, torch.cuda.Event | None]] = []
         """New embeddings on their way to the host, from where they are stored."""
-        self._stores: list[tuple[Sequence, Future[None]]] = []
+        self._stores: list[tuple[Sequence, int, Future[None]]] = []
+        """Each with the bytes that it holds."""
+        self._unstored_bytes = 0
+        """Of the copies and the stores together."""
 
     @property
     def is_busy(self) -> bool:
@@ -130,8 +133,9 @@ class Gallery:
             on_host = torch.empty(embeddings.shape, dtype=embeddings.dtype, pin_memory=True)
             embeddings, event = on_host.copy_(embeddings, non_blocking=True), torch.cuda.Event()
             event.record()
-        if self._store and len(self._stores) < _MAX_STORES:
+        if self._store and (not self.is_busy or self._unstored_bytes + embeddings.nbytes <= MAX_UNSTORED_BYTES):
             self._copies.append((image, event))
+            self._unstored_bytes += embeddings.nbytes
             image.seq.stores_under_way += 1
         return embeddings
 
@@ -148,9 +152,10 @@ class Gallery:
                 event.synchronize()
             del self._copies[0]
             assert self._store is not None and image.embeddings is not None
-            seq = image.seq
-            self._stores.append((seq, self._store.store(seq.images.keys[image.index], image.embeddings, seq.origin)))
-        while self._stores and (wait or self._stores[0][1].done()):
-            seq, stored = self._stores.pop(0)
+            stored = self._store.store(image.seq.images.keys[image.index], image.embeddings, image.seq.origin)
+            self._stores.append((image.seq, image.embeddings.nbytes, stored))
+        while self._stores and (wait or self._stores[0][-1].done()):
+            seq, size_bytes, stored = self._stores.pop(0)
             stored.result()
+            self._unstored_bytes -= size_bytes
             seq.stores_under_way -= 1

@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -166,6 +167,29 @@ def test_an_image_is_encoded_again_once_it_is_forgotten_or_kvd_is_slow(daemon, m
         monkeypatch.setattr(gallery, "LOAD_PATIENCE_S", 0.05)
         monkeypatch.setattr(gallery.EmbeddingStore, "load", lambda *_: Future())
         assert viewer.ask(prompt, 1, cache_salt="alice")[1] == [SMALL]
+
+
+@pytest.mark.parametrize("gap_tokens", [1, 100], ids=["in one step", "in several"])
+def test_embeddings_that_wait_for_kvd_are_bounded_by_their_bytes(kvd, monkeypatch, gap_tokens):
+    def stored_tokens(*images):
+        """Of the images that kvd is given, if it finishes with none before the last is encoded."""
+
+        def store(self, key, embeddings, origin):
+            stored.append(len(embeddings))
+            return SimpleNamespace(done=lambda: worker.gallery.encoded == last, result=lambda: None)
+
+        stored, last = [], worker.gallery.encoded + len(images)
+        monkeypatch.setattr(gallery.EmbeddingStore, "store", store)
+        prompt = Prompt(3, *(part for image in images for part in (image, gap_tokens)))
+        Viewer("qwen3_5", driver).ask(prompt, 1, cache_salt=f"slow stores {gap_tokens}")
+        return stored
+
+    with serving("qwen3_5", kvd, max_num_batched_tokens=64) as driver:
+        worker, spec = driver.engine.worker, driver.engine.worker.plan.spec
+        monkeypatch.setattr(gallery, "MAX_UNSTORED_BYTES", 10 * spec.hidden_size * spec.dtype.itemsize)
+        assert stored_tokens(Image(10, 2, 2), Image(11, 2, 2), Image(12, 2, 2), Image(13, 1, 2)) == [4, 4, 2]
+        assert stored_tokens(Image(14, 4, 4), Image(15, 1, 2)) == [16]
+        assert stored_tokens(Image(16, 2, 4), Image(17, 1, 2)) == [8, 2]
 
 
 def test_a_tower_in_a_file_of_its_own_changes_the_keys_of_images_alone(tmp_path, kvd):
