@@ -33,9 +33,7 @@ _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _log = logging.getLogger("kvd.client")
 
 
-def _team_number(team: str | None) -> int:
-    if team is None:
-        return secrets.randbits(63)
+def _team_number(team: str) -> int:
     return int.from_bytes(hashlib.sha256(team.encode()).digest()[:8]) >> 1
 
 
@@ -49,7 +47,8 @@ class Index:
 
     It attaches once a `Client` with these groups has, from which kvd takes their sizes. Its matches hold no lease.
     Only the waits and `close` block, and no method raises for an absent, slow or restarted daemon.
-    `on_forget` is called on a thread of the library, and must not block.
+    `on_forget` is called on a thread of the library, and must not block. All clients of one engine share one random
+    `team`, by which kvd counts them as one.
     """
 
     _leases = False
@@ -61,10 +60,11 @@ class Index:
         groups: Sequence[GroupRule],
         *,
         model: str = "",
+        team: str | None = None,
         on_forget: OnForget | None = None,
     ) -> None:
         specs = [protocol.GroupSpec(g.name, g.kind, 0, 1, g.window_blocks, g.block_tokens) for g in groups]
-        self._attach(directory, self._introduce(directory, namespace, specs, model, None), None, on_forget)
+        self._attach(directory, self._introduce(directory, namespace, specs, model, team), None, on_forget)
         self._attachment.start()
 
     def _introduce(
@@ -80,7 +80,8 @@ class Index:
         self._names = [spec.name for spec in specs]
         if len(set(self._names)) < len(specs):
             raise ValueError("two cache groups have the same name")
-        hello = protocol.Hello(namespace, specs, _team_number(team), model[:1024], pid=os.getpid())
+        self.team = secrets.token_hex(16) if team is None else team
+        hello = protocol.Hello(namespace, specs, _team_number(self.team), model[:1024], pid=os.getpid())
         try:
             msgspec.convert(msgspec.to_builtins(hello), protocol.Hello)
         except msgspec.ValidationError as error:

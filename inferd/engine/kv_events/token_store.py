@@ -28,7 +28,9 @@ class TokenStore:
         self._slots = np.zeros((BATCH_BLOCKS, 1, _RECORD.size), np.uint8)
         self._marks = np.zeros((BATCH_BLOCKS, 1, _MARKS.size), np.uint8)
         groups = [Group(_GROUP, "paged", [self._slots]), Group(_MARKS_GROUP, "optional", [self._marks])]
-        self.client = Client(beside.directory, beside.namespace, groups, model=beside.model, on_forget=on_forget)
+        self.client = Client(
+            beside.directory, beside.namespace, groups, model=beside.model, team=beside.team, on_forget=on_forget
+        )
 
     def store(self, blocks: Mapping[bytes, Block]) -> None:
         """Leaves out the chains that have a salt, since a router needs that too, and kvd must not learn it."""

@@ -112,7 +112,7 @@ class KvdSpec(base.OffloadingSpec):
         return _OffloadingWorker(Worker(client, groups))
 
     def _open_index(self, namespace: str, tails: bool) -> tuple[Index, Shape]:
-        index = Index(self._directory, namespace, self._rules, model=self._model)
+        index = Index(self._directory, namespace, self._rules, model=self._model, team=self._run)
         if index.wait_attached(_ATTACH_S):
             _log.info("Using kvd in %s, with the namespace %s", self._directory, namespace)
         else:

@@ -124,7 +124,7 @@ def test_an_index_agrees_with_lookups_after_stores_evictions_and_restarts(tmp_pa
             assert server.complete(prompt, 1, cache_salt=salt).tiers == tiers
 
         def command(*words):
-            subprocess.run([sys.executable, "-m", "kvd", *words, "--dir", kvd.directory], check=True)
+            return subprocess.check_output([sys.executable, "-m", "kvd", *words, "--dir", kvd.directory])
 
         def fill_the_device():
             while router.read().medium(0, prompts[0][:BLOCK_TOKENS]) == "GPU":
@@ -140,7 +140,8 @@ def test_an_index_agrees_with_lookups_after_stores_evictions_and_restarts(tmp_pa
             check(prompts[0], {"ram": 192})
             check(prompts[1], {"gpu": 128, "ram": 64})
             check(prompts[0], {"ram": 192}, "salt")
-            command("evict", "--tenant", "salt")
+            evicted = json.loads(command("evict", "--tenant", "salt", "--json"))
+            assert (evicted["engines"], evicted["other_engines"]) == (1, 0)
             check(prompts[0], {}, "salt")
             server.reset_prefix_cache()
             command("flush")

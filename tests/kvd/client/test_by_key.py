@@ -30,7 +30,7 @@ def outcomes(client, *objects):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_scheduler_finds_what_its_workers_load_and_the_hit_counts_once(start_daemon, connect, stack, request, device):
     daemon, engine, prompt = start_daemon(), CacheEngine(device, HYBRID[:1]), Prompt(4)
-    index = stack.enter_context(Index(daemon.directory, request.node.name, [GroupRule("kv", "paged")]))
+    index = stack.enter_context(Index(daemon.directory, request.node.name, [GroupRule("kv", "paged")], team="one"))
     assert not index.wait_attached(0.2) and index.lookup(prompt.chain).result(WAIT_S).tokens == 0
     halves = [
         dataclasses.replace(engine.groups[0], arrays=arrays, parts=4, first_part=first)
@@ -49,6 +49,7 @@ def test_a_scheduler_finds_what_its_workers_load_and_the_hit_counts_once(start_d
     wait_until(lambda: daemon.status().leases == 0)
     counters = daemon.status().counters
     assert (counters["lookups"], counters["hit_blocks_ram"]) == (1, 2)
+    assert daemon.ask(protocol.Evict(request.node.name)).other_engines == 1
 
 
 def test_a_store_says_what_became_of_each_object(start_daemon, connect, request):
