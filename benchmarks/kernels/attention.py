@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import flashinfer
 import torch
@@ -99,17 +100,17 @@ class Case:
         rows = torch.arange(1, self.sequences + 1, dtype=torch.int32, device="cuda")
         step = self.attention("triton").decode(rows, torch.full_like(rows, self.tokens - query_len), query_len)
         q = self.q(self.sequences * query_len)
-        return lambda layer: step.attend(layer, q)
+        return partial(step.attend, q=q, gate=None, out=torch.empty_like(q))
 
     def our_prefill(self, attention: PagedAttention, start: int, length: int) -> Launch:
         step, q = attention.prefill([1], [start], [length], self.pages.tolist()), self.q(length)
-        return lambda layer: step.attend(layer, q)
+        return partial(step.attend, q=q, gate=None, out=torch.empty_like(q))
 
     def our_padded_prefill(self, start: int, length: int) -> Launch:
         """As the engine's graphs run a lone short chunk."""
         step = self.attention("triton").padded_prefill(*integers([[1], [start], [length - 1]]).cuda(), length)
         q = self.q(length)
-        return lambda layer: step.attend(layer, q)
+        return partial(step.attend, q=q, gate=None, out=torch.empty_like(q))
 
     def flashinfer(self, variant: str, start: int, length: int) -> Launch:
         """With one query, fa2 is the kernel behind FlashInfer's tensor-core decode."""

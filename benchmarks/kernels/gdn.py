@@ -58,10 +58,11 @@ class Layers:
         """For one layer, with its share of the commit."""
         step = self.gdn.decode(self.slots, self.slots, query_len, torch.zeros_like(self.slots))
         inputs, accepted = self.projections(len(self.slots) * query_len), torch.full_like(self.slots, query_len)
+        out = inputs[1].clone(memory_format=torch.contiguous_format)
 
         def run() -> None:
             for layer, weights in enumerate(self.weights):
-                step.forward(layer, *inputs, weights)
+                step.forward(layer, *inputs, weights, out)
             step.commit(accepted)
 
         return graph_us(run) / len(self.weights)
@@ -72,7 +73,8 @@ class Layers:
         qkv, z, b, a = self.projections(tokens)
         convolve = partial(step.convolve, 0, qkv, weights)
         rule = partial(step.delta_rule, 0, convolve(), b, a, weights)
-        return [graph_us(work) for work in (convolve, rule, partial(step.forward, 0, qkv, z, b, a, weights))]
+        whole = partial(step.forward, 0, qkv, z, b, a, weights, z.new_empty(z.shape))
+        return [graph_us(work) for work in (convolve, rule, whole)]
 
 
 def narrow_autotuning() -> None:

@@ -1,11 +1,15 @@
 """What a forward pass needs to know about its tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from inferd_kernels.attention import AttentionStep
 from inferd_kernels.gdn import GdnStep
+
+CacheWork = Callable[..., None]
+"""A layer's work on the cache. It takes a batch, and tensors with a row for each of its tokens, and fills the last."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class Batch:
     """By the name of the cache group."""
     gdn: GdnStep | None = None
     images: ImageTokens | None = None
+
+    def on_cache(self, work: CacheWork, *tensors: torch.Tensor | None) -> None:
+        """All else in a forward pass treats each token alone, so only this must know which sequence one belongs to."""
+        work(self, *tensors)
 
     def with_images(self, embedded: torch.Tensor) -> torch.Tensor:
         """Overwrites the embeddings [T, H] of the images' tokens."""

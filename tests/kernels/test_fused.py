@@ -68,7 +68,8 @@ def test_sandwich_norm(random):
 def test_gated_rms_norm(random):
     x, z, weight = random(5, 3, 128), random(5, 384).unflatten(1, (3, 128)), random(128).float()
     expected = norm(x) * weight.double() * z.double() * z.double().sigmoid()
-    assert_rounded(fused.gated_rms_norm(x, z, weight, EPS), expected.flatten(1))
+    fused.gated_rms_norm(x, z, weight, EPS, False, out := random(5, 384).contiguous())
+    assert_rounded(out, expected.flatten(1))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])

@@ -47,9 +47,11 @@ class Layer:
         self.conv[-1, slot], self.recurrent[-1, slot] = self.states[position]
 
     def forward(self, step, projection, every_layer=False):
+        out = projection.new_full((len(projection), self.shape.value_channels), torch.nan)
         if every_layer:  # as commit expects
-            step.forward(0, *gdn.split_projection(self.shape, projection * torch.nan), self.weights)
-        return step.forward(LAYERS - 1, *gdn.split_projection(self.shape, projection), self.weights)
+            step.forward(0, *gdn.split_projection(self.shape, projection * torch.nan), self.weights, out)
+        step.forward(LAYERS - 1, *gdn.split_projection(self.shape, projection), self.weights, out)
+        return out
 
     def prefill(self, *sequences):
         projection = torch.cat([self.text[s.start : s.start + s.length] for s in sequences])

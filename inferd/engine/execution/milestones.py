@@ -37,8 +37,8 @@ class _Marked(AttentionStep):
     def write(self, *arguments: Any, **named: Any) -> Tensor:
         return self._step.write(*arguments, **named)
 
-    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
-        output, event = self._step.attend(layer, q, gate), torch.cuda.Event()
+    def attend(self, layer: int, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
+        self._step.attend(layer, q, gate, out)
+        event = torch.cuda.Event()
         event.record()
         self._events.append(event)
-        return output

@@ -1,57 +1,27 @@
 """One forward pass over two batches. They share the reading of the weights, and each keeps its own cache kernels."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from inferd.models.batch import Batch
-from inferd_kernels.attention import AttentionStep
-from inferd_kernels.gdn import GdnStep, GdnWeights
+from inferd.models.batch import Batch, CacheWork
 
 
 def mix(first: Batch, second: Batch) -> Batch:
-    """The tokens of `first` and then those of `second`, in the cache groups of `first`."""
-    early, late = slice(len(first.positions)), slice(len(first.positions), None)
-    attention: dict[str, AttentionStep] = {
-        name: _MixedAttention((step, early), (second.attention[name], late)) for name, step in first.attention.items()
-    }
-    gdn = _MixedGdn((first.gdn, early), (second.gdn, late)) if first.gdn and second.gdn else None
-    return Batch(torch.cat([first.positions, second.positions]), attention, gdn, first.images)
+    """The tokens of `first` and then those of `second`."""
+    parts = (first, slice(len(first.positions))), (second, slice(len(first.positions), None))
+    return _Mixed(torch.cat([first.positions, second.positions]), {}, images=first.images, parts=parts)
 
 
-def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
-    return None if tensor is None else tensor[rows]
+def rows_of(tensors: tuple[Tensor | None, ...], rows: slice) -> list[Tensor | None]:
+    return [None if tensor is None else tensor[rows] for tensor in tensors]
 
 
-class _MixedAttention(AttentionStep):
-    def __init__(self, *parts: tuple[AttentionStep, slice]) -> None:
-        self._parts = parts
+@dataclass(frozen=True, kw_only=True)
+class _Mixed(Batch):
+    parts: tuple[tuple[Batch, slice], ...]
 
-    def write(
-        self,
-        layer: int,
-        q: Tensor | None,
-        k: Tensor | None,
-        v: Tensor | None,
-        cos_sin: Tensor,
-        *norms: Any,
-        **named: Any,
-    ) -> Tensor:
-        rotated = [
-            step.write(layer, _rows(q, rows), _rows(k, rows), _rows(v, rows), cos_sin[rows], *norms, **named)
-            for step, rows in self._parts
-        ]
-        return torch.cat(rotated)
-
-    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
-        return torch.cat([step.attend(layer, q[rows], _rows(gate, rows)) for step, rows in self._parts])
-
-
-class _MixedGdn(GdnStep):
-    def __init__(self, *parts: tuple[GdnStep, slice]) -> None:
-        self._parts = parts
-
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
-        outputs = [step.forward(layer, qkv[rows], z[rows], b[rows], a[rows], weights) for step, rows in self._parts]
-        return torch.cat(outputs)
+    def on_cache(self, work: CacheWork, *tensors: Tensor | None) -> None:
+        for batch, rows in self.parts:
+            work(batch, *rows_of(tensors, rows))

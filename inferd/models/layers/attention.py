@@ -78,14 +78,13 @@ class Attention:
         return self._shard.all_reduce(linear(self.inner(x, cos_sin, batch), self.out))
 
     def inner(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        step = batch.attention[self._group.name]
         q, k, v = self._project(x)
         gate = None
         if self._style.gated:
             q, gate = q[:, 0::2], q[:, 1::2]
-        out = step.attend(self._layer, self._write(step, q, k, v, cos_sin), gate)
-        value_scale = self._kv_scales[1]
-        return out if value_scale == 1 else out.mul_(value_scale)
+        out, value_scale = q.new_empty(q.shape), self._kv_scales[1]
+        batch.on_cache(self._attend, q, k, v, cos_sin, gate, out)
+        return (out if value_scale == 1 else out.mul_(value_scale)).flatten(1)
 
     def write_kv(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the keys' and the values' projections."""
@@ -101,6 +100,19 @@ class Attention:
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes
+
+    def _attend(
+        self,
+        batch: Batch,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        cos_sin: Tensor,
+        gate: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        step = batch.attention[self._group.name]
+        step.attend(self._layer, self._write(step, q, k, v, cos_sin), gate, out)
 
     def _write(
         self, step: AttentionStep, q: Tensor | None, k: Tensor | None, v: Tensor | None, cos_sin: Tensor

@@ -69,9 +69,14 @@ class DeltaNet:
         return self._shard.all_reduce(linear(self.inner(x, cos_sin, batch), self.out))
 
     def inner(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        assert batch.gdn is not None
         qkv, z, b, a = self._in.separate(x)
-        return batch.gdn.forward(self._layer, qkv, z, b, a[:, : self._heads], self._weights)
+        out = z.new_empty(z.shape)
+        batch.on_cache(self._advance, qkv, z, b, a[:, : self._heads], out)
+        return out
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * self._token_bytes
+
+    def _advance(self, batch: Batch, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, out: Tensor) -> None:
+        assert batch.gdn is not None
+        batch.gdn.forward(self._layer, qkv, z, b, a, self._weights, out)

@@ -72,5 +72,5 @@ class AttentionStep(ABC):
         """
 
     @abstractmethod
-    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
-        """Returns [T, query heads * D], multiplied by sigmoid(gate). A query that sees no key gives zeros."""
+    def attend(self, layer: int, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
+        """Fills the contiguous `out`, shaped as q, times sigmoid(gate). A query that sees no key gives zeros."""

@@ -98,9 +98,9 @@ class _PlainStep(AttentionStep):
         queries = _rotated(q if q_norm is None else normalised(q, q_norm, eps, norm_offset), cos_sin)
         return queries.mul_(kv_scales[0]).to(q.dtype)
 
-    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
+    def attend(self, layer: int, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
         shape = self._shape
-        out = torch.zeros(q.shape)
+        answers = torch.zeros(q.shape)
         queries = q.float()
         page_heads = self._cache[layer].flatten(0, 2)
         for index, pieces in self._plan:
@@ -111,15 +111,13 @@ class _PlainStep(AttentionStep):
                 if piece.mask is None:
                     asked = queries[piece.tokens].reshape(1, shape.kv_heads, shape.group, shape.head_dim)
                     answer = functional.scaled_dot_product_attention(asked, keys, values, scale=shape.scale)
-                    out[piece.tokens] = answer.reshape(shape.query_heads, shape.head_dim)
+                    answers[piece.tokens] = answer.reshape(shape.query_heads, shape.head_dim)
                 else:
                     asked = queries[None, piece.tokens].transpose(1, 2)
-                    out[piece.tokens] = functional.scaled_dot_product_attention(
+                    answers[piece.tokens] = functional.scaled_dot_product_attention(
                         asked, keys, values, piece.mask, scale=shape.scale, enable_gqa=True
                     )[0].transpose(0, 1)
-        if gate is not None:
-            out *= gate.float().sigmoid()
-        return out.to(q.dtype).flatten(1)
+        out.copy_(answers if gate is None else answers * gate.float().sigmoid())
 
     @cached_property
     def _plan(self) -> list[tuple[Tensor, list[_Piece]]]:

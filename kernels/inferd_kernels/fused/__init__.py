@@ -59,9 +59,9 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return activate_and_multiply(gate, up, activation)
 
 
-def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool = False) -> Tensor:
-    """norm(x) * weight * silu(z), or sigmoid(z), for each head, from [T, H, D] to [T, H * D]."""
-    return _version(x.is_cuda).gated_rms_norm(x, z, weight, eps, sigmoid_gate)
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out: Tensor) -> None:
+    """norm(x) * weight * silu(z), or sigmoid(z), for each head, from [T, H, D] into the contiguous [T, H * D]."""
+    _version(x.is_cuda).gated_rms_norm(x, z, weight, eps, sigmoid_gate, out)
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:

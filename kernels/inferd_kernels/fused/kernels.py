@@ -80,8 +80,9 @@ def _norm(
     first_weight: Tensor | None = None,
     scale: float = 1.0,
     sigmoid_gate: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format) if out is None else out
     x, pdl = _as_heads(x), overlaps(x.device)
     other = z if z is not None else residual if residual is not None else x
     width = x.shape[-1]
@@ -113,8 +114,8 @@ def sandwich_norm(
     return _norm(x, next_weight, eps, 0.0, _as_heads(residual), total, first_weight=post_weight, scale=scale), total
 
 
-def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool) -> Tensor:
-    return _norm(x, weight, eps, 0.0, z=_as_heads(z), sigmoid_gate=sigmoid_gate).flatten(1)
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out: Tensor) -> None:
+    _norm(x, weight, eps, 0.0, z=_as_heads(z), sigmoid_gate=sigmoid_gate, out=out)
 
 
 @triton.jit

@@ -34,9 +34,9 @@ def activate_and_multiply(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return active.mul_(up).to(up.dtype)
 
 
-def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool) -> Tensor:
+def gated_rms_norm(x: Tensor, z: Tensor, weight: Tensor, eps: float, sigmoid_gate: bool, out: Tensor) -> None:
     gate = z.float().sigmoid() if sigmoid_gate else functional.silu(z.float())
-    return (normalised(x, weight, eps) * gate).to(x.dtype).flatten(1)
+    out.copy_((normalised(x, weight, eps) * gate).flatten(1))
 
 
 def soft_cap(logits: Tensor, cap: float) -> Tensor:

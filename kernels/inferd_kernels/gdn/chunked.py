@@ -216,10 +216,12 @@ class ChunkedPrefill(GdnStep):
         self._sequence_count, self._chunk_count = len(sequences), len(self._chunks) // 2
         self._stages = card_of(conv.device).scan_stages
 
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
+    def forward(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, out: Tensor
+    ) -> None:
         heads = (len(z), self._shape.value_heads, self._shape.value_dim)
-        out = self.delta_rule(layer, self.convolve(layer, qkv, weights), b, a, weights)
-        return gated_rms_norm(out.view(heads), z.view(heads), weights.norm, weights.eps, weights.sigmoid_gate)
+        answers = self.delta_rule(layer, self.convolve(layer, qkv, weights), b, a, weights)
+        gated_rms_norm(answers.view(heads), z.view(heads), weights.norm, weights.eps, weights.sigmoid_gate, out)
 
     def convolve(self, layer: int, qkv: Tensor, weights: GdnWeights) -> Tensor:
         """Unit q, unit k and v, [T, channels]. Writes the conv states.

@@ -83,8 +83,10 @@ class GdnStep(ABC):
     """One forward pass, shared by all of the model's layers."""
 
     @abstractmethod
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
-        """Map qkv [T, channels], z [T, Hv * Dv], b and a [T, Hv] to the output projection's input, [T, Hv * Dv]."""
+    def forward(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, out: Tensor
+    ) -> None:
+        """From qkv [T, channels], z [T, Hv * Dv], and b and a [T, Hv], fills the contiguous `out`, shaped as z."""
 
     def commit(self, accepted: Tensor) -> None:  # noqa: B027
         """Apply each sequence's first accepted[b] tokens. Steps without drafts have done so already."""

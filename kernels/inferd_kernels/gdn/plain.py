@@ -28,7 +28,7 @@ def _rule_inputs(shape: GdnShape, window: Tensor, b: Tensor, a: Tensor, weights:
 def _gated_norm(out: Tensor, z: Tensor, weights: GdnWeights) -> Tensor:
     normed = out * torch.rsqrt(out.square().mean(-1, keepdim=True) + weights.eps) * weights.norm
     gate = z.float().sigmoid() if weights.sigmoid_gate else functional.silu(z.float())
-    return (normed.reshape(z.shape) * gate).to(z.dtype)
+    return normed.reshape(z.shape) * gate
 
 
 def _in_chunks(x: Tensor, before: int) -> Tensor:
@@ -63,7 +63,9 @@ class PlainPrefill(GdnStep):
     def __init__(self, shape: GdnShape, conv: Tensor, recurrent: Tensor, sequences: Sequence[GdnSequence]) -> None:
         self._shape, self._conv, self._recurrent, self._sequences = shape, conv, recurrent, sequences
 
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
+    def forward(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, out: Tensor
+    ) -> None:
         conv, recurrent = self._conv[layer], self._recurrent[layer]
         outputs, first = [], 0
         for sequence in self._sequences:
@@ -74,12 +76,12 @@ class PlainPrefill(GdnStep):
                 history, state = torch.zeros_like(history), torch.zeros_like(state)
             window = torch.cat([history, qkv[rows]])
             inputs = _rule_inputs(self._shape, window, b[rows], a[rows], weights)
-            out, states = _chunked_rule(state, inputs, sequence.start % CHUNK_TOKENS)
-            outputs.append(out)
+            answers, states = _chunked_rule(state, inputs, sequence.start % CHUNK_TOKENS)
+            outputs.append(answers)
             for count, slot in sequence.saves:
                 conv[slot] = window[count : count + len(history)]
                 recurrent[slot] = states[(sequence.start % CHUNK_TOKENS + count - 1) // CHUNK_TOKENS]
-        return _gated_norm(torch.cat(outputs), z, weights)
+        out.copy_(_gated_norm(torch.cat(outputs), z, weights))
 
 
 class PlainDecode(GdnStep):
@@ -90,14 +92,16 @@ class PlainDecode(GdnStep):
         self._slots, self._starts, self._snapshot_slots = slots.long(), starts, snapshot_slots.long()
         self._drafted: dict[int, tuple[Tensor, list[Tensor]]] = {}
 
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
+    def forward(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, out: Tensor
+    ) -> None:
         qkv, b, a = (x.unflatten(0, (len(self._slots), -1)) for x in (qkv, b, a))
         window = torch.cat([self._conv[layer, self._slots], qkv], 1)
         inputs = _rule_inputs(self._shape, window, b, a, weights)
         if qkv.shape[1] > 1:
             self._drafted[layer] = (window, inputs)
         kept = torch.full_like(self._starts, int(qkv.shape[1] == 1))
-        return _gated_norm(self._advance(layer, window, inputs, kept), z, weights)
+        out.copy_(_gated_norm(self._advance(layer, window, inputs, kept), z, weights))
 
     def commit(self, accepted: Tensor) -> None:
         for layer, (window, inputs) in self._drafted.items():

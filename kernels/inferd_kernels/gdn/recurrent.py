@@ -257,9 +257,10 @@ class RecurrentDecode(GdnStep):
     ) -> None:
         self._decoder, self._batch, self._query_len = decoder, (slots, starts, snapshot_slots), query_len
 
-    def forward(self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights) -> Tensor:
-        decoder, out = self._decoder, z.new_empty(z.shape)
-        overlap = overlaps(z.device)
+    def forward(
+        self, layer: int, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: GdnWeights, out: Tensor
+    ) -> None:
+        decoder, overlap = self._decoder, overlaps(z.device)
         _decode_kernel[(decoder.shape.value_heads, len(z) // self._query_len)](
             qkv, qkv.stride(0), z, z.stride(0), b, b.stride(0), a, a.stride(0), out,
             weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
@@ -268,7 +269,6 @@ class RecurrentDecode(GdnStep):
             decoder.shape, 1 if self._query_len == 1 else decoder.tile_tokens, overlap, weights.sigmoid_gate,
             launch_pdl=overlap,
         )  # fmt: skip
-        return out
 
     def commit(self, accepted: Tensor) -> None:
         if self._query_len == 1:

@@ -46,7 +46,7 @@ def test_on_a_gpu_each_layer_that_finishes_is_progress():
     torch.cuda._sleep(1)
     step = milestones.after_each_layer(SimpleNamespace(attend=lambda *_: torch.cuda._sleep(1 << 30)))
     pulse = pulse_of("cuda", milestones)
-    step.attend(0, None)
+    step.attend(0, None, None, None)
     assert not pulse.has_moved()
     torch.cuda.synchronize()
     assert pulse.has_moved() and not pulse.has_moved()

@@ -98,16 +98,16 @@ def test_weight_bytes_is_what_a_loaded_model_holds(name):
 
 
 class BareMixer:
-    """Allocates what attention and Gated DeltaNet return, and none of their scratch, which is planned apart."""
+    """Allocates the rotated queries, and none of the kernels' scratch, which is planned apart."""
 
     def write(self, layer, q, *_):
         return None if q is None else q.clone()
 
-    def attend(self, layer, q, gate):
-        return q.clone().flatten(1)
+    def attend(self, layer, q, gate, out):
+        out.copy_(q)
 
-    def forward(self, layer, qkv, z, *_):
-        return z.clone()
+    def forward(self, layer, qkv, z, b, a, weights, out):
+        out.copy_(z)
 
 
 def peak_bytes(run):

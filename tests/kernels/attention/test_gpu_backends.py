@@ -7,7 +7,7 @@ import torch
 
 from inferd_kernels.attention import AttentionLimits, AttentionShape, PagedAttention, paged
 from inferd_kernels.card import Card
-from tests.support.kernels.attention import FP8, Sequences
+from tests.support.kernels.attention import FP8, Sequences, attended
 
 pytestmark = pytest.mark.gpu
 
@@ -129,10 +129,10 @@ def test_a_graph_follows_lengths_and_gaps_that_change_between_replays():
     attention = sequences.attention("triton")
     rows, starts = sequences.integers([0, 0, 0]), sequences.integers([0, 0, 0])
     q, gate = sequences.queries(3 * 4)
-    attention.decode(rows, starts, 4, first_key=1).attend(1, q, gate)
+    attended(attention.decode(rows, starts, 4, first_key=1), q, gate)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = attention.decode(rows, starts, 4, first_key=1).attend(1, q, gate)
+        out = attended(attention.decode(rows, starts, 4, first_key=1), q, gate)
     rows.copy_(sequences.integers([1, 2, 3]))
     for positions in ([0, 1, 61], [8996, 8996, 8996], [8000, 3, 700]):
         starts.copy_(sequences.integers(positions))
@@ -148,7 +148,7 @@ def test_flashinfer_keeps_a_steps_plan_while_the_gpu_is_behind():
     inputs = [sequences.queries(sum(lengths)) for _, lengths in steps]
     planned = [sequences.prefill(attention, *step) for step in steps]
     torch.cuda._sleep(500_000_000)
-    outs = [step.attend(1, *tensors) for step, tensors in zip(planned, inputs, strict=True)]
+    outs = [attended(step, *tensors) for step, tensors in zip(planned, inputs, strict=True)]
     for out, step, tensors in zip(outs, steps, inputs, strict=True):
         sequences.check(out, *step, *tensors)
 
@@ -186,9 +186,9 @@ def test_the_largest_steps_stay_within_the_computed_scratch(shape, count, start,
     before = torch.cuda.memory_allocated()
 
     attention = sequences.attention("auto")
-    outs = [sequences.prefill(attention, [start] * count, [length] * count).attend(1, q, gate)]
+    outs = [attended(sequences.prefill(attention, [start] * count, [length] * count), q, gate)]
     if length <= limits.max_query:
-        outs.append(attention.decode(rows, starts, length).attend(1, q, gate))
+        outs.append(attended(attention.decode(rows, starts, length), q, gate))
 
     used = torch.cuda.max_memory_allocated() - before - len(outs) * q.nbytes
     assert used <= PagedAttention.scratch_bytes(shape, limits, BF16)

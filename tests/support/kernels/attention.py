@@ -9,6 +9,12 @@ FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
 
+def attended(step, q, gate):
+    out = q.new_full(q.shape, torch.nan)
+    step.attend(1, q, gate, out)
+    return out.flatten(1)
+
+
 class Sequences:
     """Sequence i has `ends[i]` tokens and table row i + 1, in layer 1 of the cache."""
 
@@ -106,7 +112,7 @@ class Sequences:
         self.free_behind_windows(starts)
         q, gate = self.queries(sum(lengths))
         gate = gate if gated else None
-        out = self.prefill(attention, starts, lengths, mutual).attend(1, q, gate)
+        out = attended(self.prefill(attention, starts, lengths, mutual), q, gate)
         self.check(out, starts, lengths, q, gate, mutual)
 
     def check_decode(self, attention, starts, query_len, first_key=0, gated=True):
@@ -115,7 +121,7 @@ class Sequences:
         rows = self.integers([*range(1, len(starts) + 1), 0, 0])
         q, gate = self.queries(len(rows) * query_len)
         gate = gate if gated else None
-        out = attention.decode(rows, self.integers([*starts, 0, 0]), query_len, first_key).attend(1, q, gate)
+        out = attended(attention.decode(rows, self.integers([*starts, 0, 0]), query_len, first_key), q, gate)
         self.check(out, starts, [query_len] * len(starts), q, gate)
         assert (out[-2 * query_len :] == 0).all()
 
@@ -123,7 +129,7 @@ class Sequences:
         """Of the first sequence, which ends with the chunk."""
         self.free_behind_windows([start])
         q, gate = self.queries(tokens)
-        out = attention.padded_prefill(*self.integers([[1], [start], [length - 1]]), tokens).attend(1, q, gate)
+        out = attended(attention.padded_prefill(*self.integers([[1], [start], [length - 1]]), tokens), q, gate)
         self.check(out, [start], [length], q, gate)
         assert out.isfinite().all()
 

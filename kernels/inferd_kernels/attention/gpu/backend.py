@@ -176,9 +176,7 @@ class _GpuStep(AttentionStep):
             self._layers[layer], q, k, v, cos_sin, q_norm, k_norm, eps, norm_offset, v_norm, kv_scales
         )
 
-    def attend(self, layer: int, q: Tensor, gate: Tensor | None = None) -> Tensor:
+    def attend(self, layer: int, q: Tensor, gate: Tensor | None, out: Tensor) -> None:
         q = q.contiguous()
-        out = torch.empty_like(q)
         for run in self._runs:
             run(self._layers[layer], q, gate, out)
-        return out.flatten(1)
