@@ -9,6 +9,9 @@ SCORED_ROWS = 128
 """Prompt logprobs are computed so many tokens at a time."""
 VERIFIED_TOKENS = (16, 32, 64, 128)
 """The choices for `Limits.verified_tokens`."""
+_PIECEWISE_SIZES = (*range(128, 1024, 128), *range(1024, 2049, 256), *range(2112, 4160, 256), *range(4160, 8257, 512))
+"""Long chunks are multiples of 2,048 tokens, and the 64 beyond are for their riders."""
+_SLIGHT_PADDING = 1 / 40
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Limits:
     """An image's tokens see each other, so a step that computes one of them computes all after it too."""
     verified_tokens: int = VERIFIED_TOKENS[-1]
     """Up to so many tokens, a step costs little more than reading the weights, so drafts are nearly free."""
+    launch_bound_tokens: int = 0
+    """Up to so many tokens, a step's kernels take longer to launch one by one than to run; 0 without graphs."""
 
     @property
     def max_blocks(self) -> int:
@@ -32,7 +37,7 @@ class Limits:
     @property
     def batch_sizes(self) -> list[int]:
         """A decode batch is padded to the next of these."""
-        sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, self.max_seqs, 64)]
+        sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 256, 32), *range(256, self.max_seqs, 64)]
         return [size for size in sizes if size < self.max_seqs] + [self.max_seqs]
 
     @property
@@ -49,6 +54,18 @@ class Limits:
         """
         most = self.max_seqs - 1
         return sorted({self.batch_size_for(min(seqs, most)) for seqs in (8, 32, 128)}) if most else []
+
+    @property
+    def piecewise_sizes(self) -> list[int]:
+        """Those at which a forward pass is captured in pieces. A busy host launches at half its speed."""
+        sizes = [size for size in _PIECEWISE_SIZES if size < self.max_batched_tokens] + [self.max_batched_tokens]
+        return [size for size in sizes if size <= 2 * self.launch_bound_tokens]
+
+    def piecewise_size_for(self, tokens: int, needs_hidden: bool) -> int:
+        """To which of those a step is padded, or 0. One that needs no hidden states could have skipped some work."""
+        size = next((size for size in self.piecewise_sizes if size >= tokens), 0)
+        wastes_little = needs_hidden and size <= tokens * (1 + _SLIGHT_PADDING)
+        return size if tokens <= self.launch_bound_tokens or wastes_little else 0
 
     def batch_size_for(self, seqs: int) -> int:
         return next(size for size in self.batch_sizes if size >= seqs)

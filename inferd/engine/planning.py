@@ -4,7 +4,9 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -31,6 +33,10 @@ _TYPICAL_TOKENS = 4096
 """When memory is short, it is split between pages and states as if sequences were this long."""
 _MIN_WINDOW_CHUNK_BLOCKS = 4
 _MAX_UNITS = 1 << 18
+_MULTIPLIES_A_LAUNCH = 3e10
+"""What an H200 multiplies while Python launches one matmul and the small kernels around it."""
+_PIECEWISE_SHARE = 0.01
+"""Of the usable memory, for the activations of graphs in pieces. Cards with less memory also need them less."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,13 @@ class Plan:
         return "\n".join(["Memory:", *lines, *self.notes])
 
 
+class _Device(NamedTuple):
+    type: str
+    usable_bytes: int
+    verified_tokens: int
+    launch_bound_tokens: int = 0
+
+
 def describe(config: EngineConfig, gpu_memory_bytes: int | None) -> str:
     if config.device == "cpu":
         if gpu_memory_bytes:
@@ -92,10 +105,19 @@ def make_plan(
     verified_tokens: int = VERIFIED_TOKENS[-1],
 ) -> Plan:
     """`usable_bytes` is for everything on one rank. Raises `StartupError` if that is too little for text."""
-    plan_with = functools.partial(
-        _plan_longest if config.wants_longest_context and config.max_model_len is None else _plan,
-        *(config, source, device_type, usable_bytes, verified_tokens),
-    )
+    device = _Device(device_type, usable_bytes, verified_tokens)
+    planner = _plan_longest if config.wants_longest_context and config.max_model_len is None else _plan
+    plan = _with_tower_if_it_fits(functools.partial(planner, config, source, device), source)
+    if device_type == "cuda" and not config.enforce_eager:
+        device = device._replace(launch_bound_tokens=_launch_bound_tokens(source, plan.layout.ranks, usable_bytes))
+        with contextlib.suppress(StartupError):  # Graphs in pieces never cost any context.
+            faster = planner(config, source, device, plan.tower)
+            if faster.limits.max_model_len == plan.limits.max_model_len:
+                return dataclasses.replace(faster, why_no_images=plan.why_no_images)
+    return plan
+
+
+def _with_tower_if_it_fits(plan_with: Callable[[TowerConfig | None], Plan], source: ModelSource) -> Plan:
     text = plan_with(None)
     if source.tower is None:
         return dataclasses.replace(text, why_no_images=source.why_no_images)
@@ -109,15 +131,8 @@ def make_plan(
     return dataclasses.replace(text, why_no_images=why)
 
 
-def _plan(
-    config: EngineConfig,
-    source: ModelSource,
-    device_type: str,
-    usable_bytes: int,
-    verified_tokens: int,
-    tower: TowerConfig | None,
-) -> Plan:
-    spec = source.spec
+def _plan(config: EngineConfig, source: ModelSource, device: _Device, tower: TowerConfig | None) -> Plan:
+    spec, (device_type, usable_bytes, verified_tokens, launch_bound_tokens) = source.spec, device
     if config.max_model_len is not None and config.max_model_len > spec.max_positions:
         flag = source.stretching_flag(config.max_model_len)
         raise StartupError(
@@ -138,6 +153,7 @@ def _plan(
         image_tokens,
         is_mutual,
         verified_tokens,
+        launch_bound_tokens,
     )
     for _ in range(2):  # Fewer sequences need less scratch, which the second pass gives to the cache.
         limits = dataclasses.replace(asked, max_seqs=limits.max_seqs)
@@ -166,20 +182,13 @@ def _plan(
     return Plan(spec, layout, limits, units, fixed, notes, tower)
 
 
-def _plan_longest(
-    config: EngineConfig,
-    source: ModelSource,
-    device_type: str,
-    usable_bytes: int,
-    verified_tokens: int,
-    tower: TowerConfig | None,
-) -> Plan:
+def _plan_longest(config: EngineConfig, source: ModelSource, device: _Device, tower: TowerConfig | None) -> Plan:
     most = source.spec.max_positions
 
     def plan_for(blocks: int) -> Plan:
         tokens = min(most, blocks * BLOCK_TOKENS)
         shorter = msgspec.structs.replace(config, max_model_len=tokens)
-        return _plan(shorter, source, device_type, usable_bytes, verified_tokens, tower)
+        return _plan(shorter, source, device, tower)
 
     def is_too_long(blocks: int) -> bool:
         try:
@@ -193,6 +202,12 @@ def _plan_longest(
     if plan.limits.max_model_len < most:
         plan.notes.append(f"Only {plan.limits.max_model_len:,} of the model's {most:,} tokens of context fit.")
     return plan
+
+
+def _launch_bound_tokens(source: ModelSource, ranks: int, usable_bytes: int) -> int:
+    token_bytes = source.activation_bytes(_TYPICAL_TOKENS, ranks) / _TYPICAL_TOKENS
+    affordable = _PIECEWISE_SHARE * usable_bytes / token_bytes
+    return int(min(_MULTIPLIES_A_LAUNCH / source.mean_product_weights(ranks), affordable / 2))
 
 
 def _most_tokens(limits: Limits) -> int:
@@ -218,10 +233,11 @@ def _fixed_bytes(source: ModelSource, layout: Layout, limits: Limits, device_typ
     rows = limits.max_seqs + 1
     # Decode keeps a copy of its logits, and graphs keep their activations apart from the others.
     logit_rows = 2 * limits.max_decode_tokens + max(limits.max_seqs, 2 * SCORED_ROWS)
+    graph_tokens = limits.max_decode_tokens + max([sum(limits.short_prefill_sizes), *limits.piecewise_sizes])
     fixed = {
         "weights": source.weight_bytes(layout.ranks),
         "activations": source.activation_bytes(tokens, layout.ranks)
-        + source.activation_bytes(limits.max_decode_tokens + sum(limits.short_prefill_sizes), layout.ranks),
+        + source.activation_bytes(graph_tokens, layout.ranks),
         "kernel scratch": scratch + 4 * len(spec.groups) * rows * limits.max_blocks,
         "logits and sampling": 4 * logit_rows * spec.vocab_size
         + Sampler.memory_bytes(rows, spec.vocab_size, limits.max_decode_tokens),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -136,6 +137,12 @@ class Builder:
     def scratch_bytes(self, tokens: int) -> int:
         """The most that any one matmul allocates beside its input and output."""
         return max(form.scratch_bytes(matrices, self.dtype, tokens) for form, matrices in self._products)
+
+    def mean_product_weights(self) -> float:
+        """Of this rank's matmuls, where a stack of experts counts as one expert."""
+        return statistics.fmean(
+            sum(m.local_outputs * len(m.columns) for m in matrices) for _, matrices in self._products
+        )
 
     def _count(self, size_bytes: int, parameters: int) -> None:
         self.size_bytes += size_bytes

@@ -106,6 +106,9 @@ class ModelSource:
         builder, model = self._plan(Shard(0, rank_count))
         return model.activation_bytes(tokens) + builder.scratch_bytes(tokens)
 
+    def mean_product_weights(self, rank_count: int) -> float:
+        return self._plan(Shard(0, rank_count))[0].mean_product_weights()
+
     def tower_bytes(self, image_tokens: int) -> tuple[int, int]:
         """The tower's weights, and a bound on its transient memory for an image of so many tokens."""
         assert self.tower is not None

@@ -75,6 +75,8 @@ class PretendCuda(TorchFunctionMode):
             return CUDA if function.__self__.__name__ == "device" else True
         if name == "data_ptr" and on_gpu:
             return (1 << 20) + args[0].storage_offset() * args[0].element_size()
+        if name == "as_tensor" and hasattr(args[0], "__cuda_array_interface__"):
+            return torch.empty(args[0].__cuda_array_interface__["shape"], dtype=torch.uint8, device="meta")
         if name == "pin_memory":
             return args[0]
         if name == "to" and on_gpu and "cpu" in args[1:]:
@@ -178,6 +180,7 @@ def pretend(capability: int, compiler: Compiler) -> None:
     torch.cuda._lazy_init = lambda: None
     for name in ("synchronize", "Event", "Stream", "stream", "CUDAGraph", "graph_pool_handle"):
         setattr(torch.cuda, name, mock.MagicMock())
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.version.cuda = "13.0"
     torch.nn.functional.scaled_mm = lambda x, w, *_, output_dtype: x.new_empty(len(x), w.shape[1], dtype=output_dtype)
     for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast"):

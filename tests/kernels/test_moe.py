@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from inferd_kernels import moe
+from inferd_kernels.fused import rms_norm
 from inferd_kernels.moe import few_tokens, many_tokens, plain, routing
 from tests.support.kernels.packed import random_experts, relative_error
 
@@ -78,6 +79,28 @@ def test_fp8_arithmetic_is_close(tokens):
     x, logits = inputs(tokens, experts, torch.bfloat16)
     # Three factors are rounded by 2.7% each.
     assert relative_error(moe.mixture(x, logits, experts), plain.mixture(x.float(), logits, experts)) < 8e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 200, 3000])
+def test_the_shared_expert_beside_the_others_changes_no_bit_in_a_chain_of_layers(tokens):
+    experts = random_experts("fp8", 32, 8, 512, 512, "fp8", device="cuda")
+    x, logits = inputs(tokens, experts, torch.bfloat16)
+
+    def layers():
+        stream = x
+        for _ in range(6):
+            stream = rms_norm(moe.mixture(stream, logits, experts), None, 1e-6)
+        return stream
+
+    layers()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layers()
+    for _ in range(20):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, layers())
 
 
 @pytest.mark.gpu

@@ -15,6 +15,8 @@ from inferd.models.batch import Batch
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd_kernels.sampling import top_logprobs
 
+Forward = Callable[[torch.Tensor, Batch], torch.Tensor]
+"""`Model.forward`, or something that stands in for it."""
 _Stage = Callable[[int, int], None]
 
 
@@ -86,7 +88,7 @@ class Decoder:
         return Pending(*self.report(step))
 
     def forward_with(
-        self, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, ends: torch.Tensor
+        self, forward: Forward, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, ends: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """A forward pass over chunks of prompts: their hidden states, and the logits of the rows `ends` among them.
 
@@ -95,10 +97,10 @@ class Decoder:
         """
         model = self._space.model
         if not size:
-            hidden = model.forward(tokens, batch)
+            hidden = forward(tokens, batch)
             return hidden, model.logits(hidden[ends]) if len(ends) else hidden[:0]
         starts, own_tokens, own_batch = self._to_verify(size, drafts)
-        hidden = model.forward(torch.cat([tokens, own_tokens]), mix(batch, own_batch))
+        hidden = forward(torch.cat([tokens, own_tokens]), mix(batch, own_batch))
         own_hidden = hidden[len(tokens) :]
         logits = model.logits(torch.cat([own_hidden, hidden[ends]]))
         self._logits[: len(own_tokens)] = logits[: len(own_tokens)]

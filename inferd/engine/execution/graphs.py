@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import torch
 
@@ -19,3 +20,11 @@ class GraphPool:
         yield graph
         graph.capture_end()
         graph.replay()  # The first replay also uploads the graph, which no request should wait for.
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A graph's tensor without a claim to its memory. Later captures may reuse that, and the pool keeps it mapped."""
+    storage = tensor.untyped_storage()
+    interface = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": (storage.data_ptr(), False), "version": 2}
+    whole = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=tensor.device)
+    return whole.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

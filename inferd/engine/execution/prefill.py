@@ -1,6 +1,7 @@
 """One forward pass over chunks of prompts, and over the running sequences that ride with them."""
 
 import itertools
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.image_tokens import in_chunk, tokens_and_positions
 from inferd.engine.execution.milestones import MARKED_TOKENS
+from inferd.engine.execution.piecewise import PiecewiseForward
 from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
@@ -19,10 +21,17 @@ from inferd_kernels.attention import AttentionStep
 from inferd_kernels.sampling import top_logprobs
 
 
+@dataclass
+class PrefillGraphs:
+    short: list[ShortPrefill] = field(default_factory=list)
+    """In ascending order of size."""
+    piecewise: dict[int, PiecewiseForward] = field(default_factory=dict)
+    """By size."""
+
+
 def run_prefill(
-    space: Workspace, decoder: Decoder, step: Prefill, graphs: list[ShortPrefill], images: ImageTokens | None = None
+    space: Workspace, decoder: Decoder, step: Prefill, graphs: PrefillGraphs, images: ImageTokens | None = None
 ) -> Pending[StepResult]:
-    """`graphs` are in ascending order of size."""
     for join in step.joins:
         space.join(join)
     space.edit_tables(step)
@@ -36,16 +45,18 @@ def run_prefill(
         np.repeat(np.arange(len(chunks)), lengths),
     )
     sampling = [index for index, chunk in enumerate(chunks) if chunk.samples]
-    if graph := next((graph for graph in graphs if graph.takes(step)), None):
+    if graph := next((graph for graph in graphs.short if graph.takes(step)), None):
         hidden, logits = graph.forward(chunks[0])
     else:
         gdn = space.gdn.prefill([gdn_sequence(chunk) for chunk in chunks]) if space.gdn else None
         groups = [index for index in space.attention if index != space.drafts_group]
         batch = Batch(positions, _attention(space, step, groups), gdn, images)
-        if riders or sampling or space.drafts_group is not None or any(chunk.scored for chunk in chunks):
-            size, drafts = (decoder.size_of(riders), riders.drafts) if riders else (0, 0)
+        size, drafts = (decoder.size_of(riders), riders.drafts) if riders else (0, 0)
+        needs_hidden = bool(riders or sampling or space.drafts_group is not None or any(c.scored for c in chunks))
+        padded = 0 if images else space.plan.limits.piecewise_size_for(len(tokens) + size * (drafts + 1), needs_hidden)
+        if (pieces := graphs.piecewise.get(padded)) or needs_hidden:
             (ends,) = space.upload([firsts[index + 1] - 1 for index in sampling])
-            hidden, logits = decoder.forward_with(size, drafts, tokens, batch, ends)
+            hidden, logits = decoder.forward_with(pieces or space.model.forward, size, drafts, tokens, batch, ends)
         else:  # Nobody needs the hidden states; this stands in for them only in the check below.
             hidden = space.model.fill_cache(tokens, batch)
 

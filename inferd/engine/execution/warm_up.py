@@ -9,7 +9,8 @@ import torch
 from inferd.engine.commands import Chunk, Prefill
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.graphs import GraphPool
-from inferd.engine.execution.prefill import run_prefill
+from inferd.engine.execution.piecewise import PiecewiseForward
+from inferd.engine.execution.prefill import PrefillGraphs, run_prefill
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace
 from inferd.models.cache_groups import BLOCK_TOKENS, blocks_for
@@ -20,7 +21,7 @@ log = logging.getLogger("inferd")
 _TIMED_TOKENS = {"cuda": (1024, 4096), "cpu": (32, 192)}
 
 
-def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefill]:
+def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> PrefillGraphs:
     limits = space.plan.limits
     if space.model.tower and space.plan.tower:
         side = space.plan.tower.token_side_pixels
@@ -43,25 +44,28 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> list[ShortPrefi
     space.tables.zero_()
 
     torch.cuda.synchronize()
-    pool = GraphPool() if graphs else None
+    pool, captured = GraphPool() if graphs else None, PrefillGraphs()
     with torch.cuda.stream(torch.cuda.Stream()):  # The default stream cannot be captured.
         # From the largest down, so that the smaller ones reuse its memory.
-        sizes = reversed(list(itertools.product(limits.short_prefill_sizes, [0, *limits.rider_sizes])))
-        short = [ShortPrefill(space, decoder, size, riders, pool) for size, riders in sizes] if pool else []
+        if pool:
+            for size in reversed(limits.piecewise_sizes):
+                captured.piecewise[size] = PiecewiseForward(space.model, size, space.device, pool)
+            for size, riders in reversed(list(itertools.product(limits.short_prefill_sizes, [0, *limits.rider_sizes]))):
+                captured.short.insert(0, ShortPrefill(space, decoder, size, riders, pool))
         for size in reversed(limits.batch_sizes):
             decoder.warm_up(size, pool)
     torch.cuda.synchronize()
-    return short[::-1]
+    return captured
 
 
 @torch.inference_mode()
-def time_prefills(space: Workspace, decoder: Decoder) -> list[tuple[int, float]]:
+def time_prefills(space: Workspace, decoder: Decoder, graphs: PrefillGraphs) -> list[tuple[int, float]]:
     """The (tokens, seconds) of two prompts, after one that is not timed."""
     limits, timed = space.plan.limits, []
     sizes = [min(size, limits.max_batched_tokens, limits.max_model_len) for size in _TIMED_TOKENS[space.device.type]]
     for tokens in (sizes[0], *sizes):
         started_s = time.perf_counter()
-        _prefill(space, decoder, tokens, 1, samples=False)
+        _prefill(space, decoder, tokens, 1, samples=False, graphs=graphs)
         if space.device.type == "cuda":
             torch.cuda.synchronize()
         timed.append((tokens, time.perf_counter() - started_s))
@@ -77,7 +81,14 @@ def report_late_compiles() -> None:
     knobs.compilation.listener = lambda src, **_: log.warning("The kernel %s was compiled after the start.", src.name)
 
 
-def _prefill(space: Workspace, decoder: Decoder, tokens: int, seqs: int, samples: bool = True) -> None:
+def _prefill(
+    space: Workspace,
+    decoder: Decoder,
+    tokens: int,
+    seqs: int,
+    samples: bool = True,
+    graphs: PrefillGraphs | None = None,
+) -> None:
     """Every block is page 1, since there may be fewer pages than this. The results are of no use."""
     step = Prefill(joins=[], chunks=[], top_logprobs=1)
     for row in range(1, seqs + 1):
@@ -86,4 +97,4 @@ def _prefill(space: Workspace, decoder: Decoder, tokens: int, seqs: int, samples
         ids = [token % space.plan.spec.vocab_size for token in range(length)]
         scored = ids if samples and row == 1 and length <= BLOCK_TOKENS else []
         step.chunks.append(Chunk(row=row, start=0, tokens=ids, state_slot=row, samples=samples, scored=scored))
-    run_prefill(space, decoder, step, [])
+    run_prefill(space, decoder, step, graphs or PrefillGraphs())

@@ -15,9 +15,8 @@ from inferd.engine.execution.gallery import Gallery
 from inferd.engine.execution.image_tokens import image_tokens
 from inferd.engine.execution.offload import Offload, kvd_groups
 from inferd.engine.execution.place import Place, private_pool_bytes, ranks_share_a_gpu, usable_bytes, verified_tokens
-from inferd.engine.execution.prefill import run_prefill
+from inferd.engine.execution.prefill import PrefillGraphs, run_prefill
 from inferd.engine.execution.results import Pending, Stopwatch
-from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.storage import LAYOUT_VERSION
 from inferd.engine.execution.warm_up import time_prefills, warm_up
 from inferd.engine.execution.workspace import Workspace
@@ -41,7 +40,7 @@ class Worker:
     def __init__(self, config: EngineConfig, source: ModelSource, place: Place, device: torch.device) -> None:
         self._resources = contextlib.ExitStack()
         self._events: deque[tuple[int, torch.cuda.Event | None]] = deque(maxlen=STEPS_IN_FLIGHT + 1)
-        self._short_prefills: list[ShortPrefill] = []
+        self._graphs = PrefillGraphs()
         self.offload: Offload | None = None
         self.timed_prefills: list[tuple[int, float]] = []
         """(tokens, seconds), where the first request may already have to weigh a slow tier against a recompute."""
@@ -68,7 +67,7 @@ class Worker:
         images = image_tokens(self.space, step, self.gallery) if isinstance(step, Prefill) else None
         stopwatch = Stopwatch(self.space.device)
         if isinstance(step, Prefill):
-            pending = run_prefill(self.space, self.decoder, step, self._short_prefills, images)
+            pending = run_prefill(self.space, self.decoder, step, self._graphs, images)
         else:
             self.decoder.draft(step)
             self.decoder.verify(step)
@@ -151,7 +150,7 @@ class Worker:
             with torch.inference_mode():
                 over_gloo = place.size > 1 and ranks_share_a_gpu()
                 graphs = not config.enforce_eager and not over_gloo
-                self._short_prefills = warm_up(self.space, self.decoder, graphs)
+                self._graphs = warm_up(self.space, self.decoder, graphs)
         for index, attention in self.space.attention.items():
             log.info("Attention for the group %s: %s", plan.spec.groups[index].name, attention.description)
         patience_s = _SHARED_ATTACH_S if config.kvd_dir else _PRIVATE_ATTACH_S
@@ -160,4 +159,4 @@ class Worker:
         if self.offload and config.kvd_dir and not config.always_load_hits:
             client = self.offload.client
             if shard.gather_objects(bool(client.speeds) or not client.attached)[0]:
-                self.timed_prefills = time_prefills(self.space, self.decoder)
+                self.timed_prefills = time_prefills(self.space, self.decoder, self._graphs)

@@ -12,6 +12,7 @@ from torch import Tensor
 from inferd_kernels.card import card_of
 from inferd_kernels.matmul.layout import FP8_GROUP
 from inferd_kernels.matmul.weights import FP8_MAX, Fp8
+from inferd_kernels.overlap import follow_previous_kernel, overlaps
 
 _PROGRAM_ELEMENTS = 4096
 _CUBLAS_MULTIPLE = 4  # Of the rows, and of the weight's scales in a row.
@@ -29,7 +30,9 @@ def _round_kernel(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     LARGEST: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
+    follow_previous_kernel(PDL)
     group = tl.program_id(0) % (WIDTH // GROUP)
     rows = (tl.program_id(0) // (WIDTH // GROUP) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     in_group = tl.arange(0, triton.next_power_of_2(GROUP))[None, :]
@@ -47,9 +50,10 @@ def round_to_fp8(x: Tensor, group: int | None = None, padding_rows: int = 0) -> 
     out = torch.empty(rows, width, dtype=torch.float8_e4m3fn, device=x.device)
     scales = torch.empty(width // group, rows, dtype=torch.float32, device=x.device)
     program_rows = max(1, _PROGRAM_ELEMENTS // triton.next_power_of_2(group))
+    pdl = overlaps(x.device)
     _round_kernel[(-(-rows // program_rows) * (width // group),)](
-        x, out, scales, x.shape[0], rows, x.stride(0), width, group, program_rows, FP8_MAX,
-        num_warps=4 if group <= _PROGRAM_ELEMENTS else 16,
+        x, out, scales, x.shape[0], rows, x.stride(0), width, group, program_rows, FP8_MAX, pdl,
+        num_warps=4 if group <= _PROGRAM_ELEMENTS else 16, launch_pdl=pdl,
     )  # fmt: skip
     return out, scales
 

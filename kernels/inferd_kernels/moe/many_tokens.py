@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from inferd_kernels.branch import branch_off
 from inferd_kernels.card import card_of
 from inferd_kernels.matmul import Activation, Weight, gated_linear, linear
 from inferd_kernels.matmul.fp8_arithmetic import round_to_fp8
@@ -119,17 +120,18 @@ def _grouped(
 
 def mixture(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     tokens, width = x.shape
+    shared = None
+    if mlp := experts.shared:
+        # Its small products are bound by latency. None of the routed experts' is split, so they share no counters.
+        shared = branch_off(lambda: linear(gated_linear(x, mlp.gate_up, experts.activation), mlp.down), x.device)
     counts = torch.zeros(experts.count, dtype=torch.int32, device=x.device)
     members = torch.empty(experts.count, tokens, dtype=torch.int32, device=x.device)
     _, shares = route(logits, experts, counts, members)
-    shared = None
-    if experts.shared:
-        shared = linear(gated_linear(x, experts.shared.gate_up, experts.activation), experts.shared.down)
     hidden = _grouped(x, experts.routed.gate_up, experts.activation, members, counts, experts.top_k)
     products = _grouped(hidden, experts.routed.down, None, members, counts, experts.top_k)
     out = torch.empty_like(x)
     pdl = overlaps(x.device)
     _sum_kernel[tokens, -(-width // _SUM_COLUMNS)](
-        products, shared, shares, out, width, experts.top_k, _SUM_COLUMNS, pdl, launch_pdl=pdl
+        products, shared and shared(), shares, out, width, experts.top_k, _SUM_COLUMNS, pdl, launch_pdl=pdl
     )
     return out

@@ -105,3 +105,13 @@ def test_every_plan_keeps_the_budget_and_holds_its_longest_sequence(folder, name
             least = {"state": plan.limits.max_seqs + 2, "window": min(group.window_blocks + 4, plan.limits.max_blocks)}
             assert units >= least.get(group.kind, plan.limits.max_blocks)
     assert planned > 60
+
+
+def test_graphs_in_pieces_take_little_memory_and_no_context(folder):
+    def limits(memory, **settings):
+        return plan_of(folder, "Qwen3.6-35B-A3B-FP8", memory, **settings).limits
+
+    assert limits(H200).piecewise_sizes[-1] == limits(H200).max_batched_tokens > limits(H100).piecewise_sizes[-1]
+    assert not limits(H200, enforce_eager=True).piecewise_sizes
+    tight = {"memory": 46 << 30, "wants_longest_context": True}
+    assert limits(**tight) == limits(**tight, enforce_eager=True) and limits(**tight).max_model_len < 262_144
