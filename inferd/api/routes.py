@@ -66,7 +66,9 @@ class Routes:
     async def responses(self, request: web.Request) -> web.StreamResponse:
         def begin(body: ResponsesBody) -> Reply | Pending[Reply]:
             asked = read_response(body, _owner(body.cache_salt), self._responses)
-            return self._begin(asked.chat, lambda job: ResponseReply(asked, job, self._responses))
+            return self._begin(
+                asked.chat, lambda job: ResponseReply(asked, job, self._responses, self._model.need_tokenizer("input"))
+            )
 
         return await self._generate(request, ResponsesBody, begin, self._takes_images)
 

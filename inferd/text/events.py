@@ -1,6 +1,6 @@
 """What a reply consists of, in the order in which the model writes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,6 +11,8 @@ class Reasoning:
 @dataclass(frozen=True, slots=True)
 class Text:
     text: str
+    start: int = field(default=0, compare=False)
+    """The characters of the reply before it, markup included."""
 
 
 @dataclass(frozen=True, slots=True)

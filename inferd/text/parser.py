@@ -1,7 +1,5 @@
 """Turns a reply into events as it is written. How the text is chunked never changes what they add up to."""
 
-from collections.abc import Callable
-
 import msgspec
 
 from inferd.text.calls.cursor import BrokenCallError, Cursor, Reading
@@ -29,6 +27,10 @@ class ReplyParser:
         self._newlines = ""
         self._is_last = False
         self._reading = self._reply(thinking)
+
+    @property
+    def fed_chars(self) -> int:
+        return self._cursor.added_chars
 
     def feed(self, text: str, token: int | None, last: bool = False) -> list[Event]:
         """`token` is the one that gave this text, or its end. It tells a marker from text that spells one."""
@@ -71,16 +73,22 @@ class ReplyParser:
             yield from self._call(name)
             yield from cursor.skip("\n" + syntax.separator)
 
-    def _prose(self, kind: Callable[[str], Event], finds_calls: bool, *closing: str) -> Reading[str | None]:
+    def _prose(self, kind: type[Reasoning | Text], finds_calls: bool, *closing: str) -> Reading[str | None]:
         """Reads up to a closing marker or the reply's end, or through a call's head, whose name it then returns."""
         stops = [*closing, self._tag] if finds_calls else closing
+        start = self._cursor.taken_chars
+
+        def emit(text: str) -> None:
+            nonlocal start
+            self._events.append(Text(text, start) if kind is Text else Reasoning(text))
+            start += len(text)
 
         def pass_on(text: str) -> None:
             text = self._newlines + text
             certain = text.rstrip("\n") if stops else text
             self._newlines = text[len(certain) :]
             if certain:
-                self._events.append(kind(certain))
+                emit(certain)
 
         head = None
         while (stop := (yield from self._cursor.until(stops, pass_on))) == self._tag:
@@ -88,7 +96,7 @@ class ReplyParser:
                 break
             pass_on(self._markup.calls.open)
         if stop is None and self._newlines:
-            self._events.append(kind(self._newlines))
+            emit(self._newlines)
         self._newlines = ""
         return head and self._names[head]
 

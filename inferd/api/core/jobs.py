@@ -41,6 +41,8 @@ class Job:
     """For a chat: the places in the request of the messages that reach into the block at this token position."""
     pixels: PixelSource | None = None
     """For a chat with images."""
+    scores_text: bool = False
+    """For a chat with logprobs: its `Text` events are `ScoredText`."""
 
 
 def make_job(

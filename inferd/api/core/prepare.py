@@ -74,7 +74,9 @@ def _job(request: ChatRequest, model: TextModel, engine: EngineInfo, images: Seq
         grammar=reply_grammar(model.markup, thinking, wanted),
     )
     finder = _block_finder(prompt, request.places)
-    return dataclasses.replace(job, messages_in_block=finder, pixels=lambda index: placed[index][1].pixels())
+    return dataclasses.replace(
+        job, messages_in_block=finder, pixels=lambda index: placed[index][1].pixels(), scores_text=request.scores_text
+    )
 
 
 def _block_finder(prompt: ChatPrompt, places: list[str]) -> Callable[[int], list[str]]:

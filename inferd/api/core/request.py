@@ -125,6 +125,8 @@ class ChatRequest:
     choices: int = 1
     logprobs: int | None = None
     """How many alternatives to report beside each token."""
+    scores_text: bool = False
+    """The dialect gives logprobs with the answer's text, and not for the reply as a whole."""
     prompt_only: bool = False
     """The prompt is computed for the cache's sake, and the reply is empty."""
     max_tokens_is_a_bound: bool = False

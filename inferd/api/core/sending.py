@@ -43,7 +43,11 @@ class Reply(ABC):
         """The events that end the stream."""
 
     def repeated_bytes(self, piece: Piece) -> int:
-        """The weight of what the reply repeats of the prompt along with this piece."""
+        """The weight of what the reply repeats, of the prompt or of itself, along with this piece."""
+        return 0
+
+    def kept_bytes(self, piece: Piece) -> int:
+        """The weight of what a stream keeps of this piece, to repeat it later."""
         return 0
 
 
@@ -79,12 +83,20 @@ async def _worded(weight: int, word: Callable[[], bytes]) -> bytes:
 
 
 async def _stream(request: web.Request, reply: Reply, pieces: AsyncGenerator[Piece, None]) -> web.StreamResponse:
+    exchange, kept_bytes = Exchange.current(), 0
+
     async def events(piece: Piece) -> bytes:
+        nonlocal kept_bytes
+        if weight := reply.kept_bytes(piece):
+            if (kept_bytes := kept_bytes + weight) > MAX_REPLY_BYTES:
+                problem = f"the logprobs that end this stream have outgrown {MAX_REPLY_BYTES >> 20} MiB; "
+                raise ApiError(400, problem + "ask for fewer tokens or logprobs", "reply_too_large")
+            exchange.held.take(weight)
         return await _worded(weight_bytes(piece) + reply.repeated_bytes(piece), functools.partial(reply.stream, piece))
 
     # The status waits for the first token, so that an early failure can still be an HTTP error.
     first = await events(await anext(pieces))
-    exchange, response = Exchange.current(), web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
         try:

@@ -12,6 +12,8 @@ from inferd.api.errors import ApiError
 from inferd.api.wire import Json, named_event
 from inferd.text.events import Arguments, CallBegun, CallEnded, Reasoning, Text
 
+Fragment = Reasoning | Text | Arguments
+
 
 @dataclass
 class Block:
@@ -43,7 +45,7 @@ class BlocksReply(Reply):
     def begin(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def grow(self, block: Block, fragment: str) -> Iterable[Json]: ...
+    def grow(self, block: Block, fragment: Fragment) -> Iterable[Json]: ...
 
     @abstractmethod
     def end(self, block: Block, cut_off: bool) -> Iterable[Json]: ...
@@ -88,7 +90,7 @@ class BlocksReply(Reply):
                         yield from self._begin(kind)
                     assert self._open is not None
                     self._open.fragments.append(text)
-                    yield from self.grow(self._open, text)
+                    yield from self.grow(self._open, event)
         if piece.finish:
             yield from self._end(cut_off=piece.finish == "length")
             yield from self.finish(piece)

@@ -24,13 +24,20 @@ class Cursor:
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
         self.ended = False
         """No more text will come, so methods decide without it."""
+        self.added_chars = 0
         self._text = ""
         self._at = 0
         self._markers = {id: marker for marker, id in marker_ids.items()}
         self._stand_ins = {marker: chr(_FIRST_STAND_IN + index) for index, marker in enumerate(marker_ids)}
         self._spellings = str.maketrans({stand_in: marker for marker, stand_in in self._stand_ins.items()})
 
+    @property
+    def taken_chars(self) -> int:
+        """Like `added_chars`, it counts a marker as it is spelled."""
+        return self.added_chars - len(self.spelled(self._text[self._at :]))
+
     def add(self, text: str, token: int | None) -> None:
+        self.added_chars += len(text)
         if token in self._markers and text.endswith(marker := self._markers[token]):
             text = text.removesuffix(marker) + self._stand_ins[marker]
         self._text, self._at = self._text[self._at :] + text, 0

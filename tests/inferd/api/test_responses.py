@@ -131,6 +131,66 @@ def test_the_clients_helpers_parse_structured_output(server, client):
     assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens - 10
 
 
+def spelled(logprobs):
+    return b"".join(bytes(entry.bytes) for entry in logprobs).decode()
+
+
+@pytest.mark.parametrize("run_tokens", [1, 3, 1000])
+def test_a_message_has_the_logprobs_of_its_own_tokens_and_of_no_others(server, create, run_tokens):
+    texts = ["<think> the é🙂\n\n<tool_call> is a tag", "then < END"]
+    server.say(f"{THOUGHT}{texts[0]}\n{write_call('weather', {})}\n{texts[1]}<|im_start|> ENDING lost", run_tokens)
+    response = create(input="Go.", tools=[WEATHER], top_logprobs=3, extra_body={"stop": ["ENDING", "tag!"]})
+    _, first, _, second = response.output
+    assert [first.content[0].text, second.content[0].text, response.top_logprobs] == [texts[0], texts[1] + " ", 3]
+    for part in (first.content[0], second.content[0]):
+        tokens = server.model.tokenizer.encode(part.text)
+        assert spelled(part.logprobs) == part.text
+        assert [entry.logprob for entry in part.logprobs] == [-token / 100 for token in tokens]
+        for entry in part.logprobs:
+            own, *others = entry.top_logprobs
+            assert (own.token, own.bytes, own.logprob) == (entry.token, entry.bytes, entry.logprob)
+            assert [other.logprob for other in others] == [-20, -9999]
+
+
+def test_a_token_that_a_stop_string_cuts_keeps_its_logprob(server, create):
+    server.say("in the city")
+    response = create(input="Go.", include=["message.output_text.logprobs"], extra_body={"stop": "he c"})
+    (part,) = response.output[0].content
+    assert (part.text, spelled(part.logprobs), part.logprobs[0].top_logprobs) == ("in t", "in the", [])
+    assert create(input="Go.", top_logprobs=0).output[0].content[0].logprobs == []
+    assert server.engine.requests[-1].logprobs is None
+
+
+def test_each_delta_has_the_logprobs_of_its_tokens(server, client):
+    server.say(THOUGHT + "the city\n\nis warm")
+    events = list(client.responses.create(model="tiny", input="Go.", tools=[WEATHER], top_logprobs=1, stream=True))
+    *deltas, done = [event for event in events if event.type.startswith("response.output_text")]
+    assert len(deltas) > 3 and all("".join(entry.token for entry in each.logprobs) == each.delta for each in deltas)
+    assert [entry for each in deltas for entry in each.to_dict()["logprobs"]] == done.to_dict()["logprobs"]
+    (part,) = final_response(events).output[1].content
+    assert [(each.token, each.logprob) for each in done.logprobs] == [
+        (each.token, each.logprob) for each in part.logprobs
+    ]
+
+
+def test_logprobs_are_stored_but_take_none_of_a_historys_room(server, client, monkeypatch):
+    server.say("X" * 100)
+    first = client.responses.create(model="tiny", input="Go.", top_logprobs=3)
+    assert client.responses.retrieve(first.id) == first and len(first.output[0].content[0].logprobs) == 100
+    monkeypatch.setattr("inferd.api.dialects.responses.request.MAX_HISTORY_BYTES", 1000)
+    client.responses.create(model="tiny", input="More.", previous_response_id=first.id)
+    assert "X" * 100 in server.prompt()
+
+
+def test_a_stream_fails_once_the_logprobs_that_it_must_repeat_outgrow_a_reply(server, client, monkeypatch):
+    monkeypatch.setattr("inferd.api.core.sending.MAX_REPLY_BYTES", 50 * 4 * 256)
+    for count, status in ((50, "completed"), (51, "failed")):
+        server.say(THOUGHT + "X" * count)
+        *_, last = client.responses.create(model="tiny", input="Go.", top_logprobs=3, stream=True)
+        assert last.response.status == status
+    assert "fewer tokens or logprobs" in last.response.error.message
+
+
 def test_a_stored_response_is_continued_referred_to_read_and_deleted(server, client, create):
     server.say(THOUGHT + "One.")
     first = create(input="A", instructions="Old rules.", metadata={"k": "v"})
@@ -222,7 +282,7 @@ def test_a_bad_request_names_its_field_in_this_dialect(client):
         ({"tools": [WEATHER | {"parameters": {"type": "nope"}, "strict": True}]}, "tools[0].parameters", "nope"),
         ({"tools": [WEATHER], "tool_choice": {"type": "web_search"}}, "tool_choice.type", "web_search"),
         ({"text": {"format": broken}}, "text.format.schema", "nope"),
-        ({"top_logprobs": 2}, "top_logprobs", "not here"),
+        ({"top_logprobs": 21}, "top_logprobs", "<= 20"),
     ]:
         with pytest.raises(openai.BadRequestError) as refused:
             client.responses.create(**{"model": "tiny", "input": "Go."} | fields)

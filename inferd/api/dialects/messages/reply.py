@@ -6,7 +6,7 @@ import msgspec
 
 from inferd.api.core.jobs import Job
 from inferd.api.core.reading import Piece
-from inferd.api.dialects.blocks import Block, BlocksReply
+from inferd.api.dialects.blocks import Block, BlocksReply, Fragment
 from inferd.api.dialects.messages.body import MessagesBody
 from inferd.api.dialects.messages.errors import error_body
 from inferd.api.dialects.transcript import pack_reasoning
@@ -43,11 +43,11 @@ class MessagesReply(BlocksReply):
             self._content.append({"type": "text", "text": ""})
         yield {"type": "content_block_start", "index": block.index, "content_block": self._content[-1]}
 
-    def grow(self, block: Block, fragment: str) -> Iterator[Json]:
+    def grow(self, block: Block, fragment: Fragment) -> Iterator[Json]:
         if block.kind == "reasoning" and self._omits_thinking:
             yield {"type": "ping"}
         else:
-            yield _delta(block, *_DELTAS[block.kind], fragment)
+            yield _delta(block, *_DELTAS[block.kind], fragment.text)
 
     def end(self, block: Block, cut_off: bool) -> Iterator[Json]:
         content = self._content[-1]

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from inferd.api.core.request import MAX_MESSAGES, MAX_TOOLS, Count, Options, ToolName
+from inferd.api.dialects.choices import Alternatives
 from inferd.api.dialects.transcript import ContentPart
 
 Tools = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
@@ -116,6 +117,6 @@ class ResponsesBody(Options, kw_only=True):
     text: TextConfig | None = None
     reasoning: ReasoningConfig | None = None
     include: list[str] | None = None
-    top_logprobs: Count | None = None
+    top_logprobs: Alternatives | None = None
     prompt_cache_options: CacheOptions | None = None
     metadata: Annotated[dict[str, str], Meta(max_length=64)] | None = None

@@ -39,9 +39,6 @@ class ResponseRequest:
 
 
 def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> ResponseRequest:
-    if body.top_logprobs or "message.output_text.logprobs" in (body.include or ()):
-        field = "top_logprobs" if body.top_logprobs else "include"
-        raise InputError(field, "inferd gives logprobs in /v1/chat/completions, but not here")
     earlier = store.history(owner, body.previous_response_id) if body.previous_response_id else []
     own = _own_items(body, owner, store)
     size_bytes = sum(map(len, earlier + own))
@@ -62,6 +59,7 @@ def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> Re
     messages, places, images = finished(history.drafts)
     if size_bytes - sum(len(image.text) for image in images) > MAX_HISTORY_BYTES:
         raise _history_too_large()
+    wants_logprobs = bool(body.top_logprobs) or "message.output_text.logprobs" in (body.include or ())
     chat = ChatRequest(
         _options(body),
         messages,
@@ -70,6 +68,8 @@ def read_response(body: ResponsesBody, owner: Owner, store: ResponseStore) -> Re
         tools.offered(),
         tool_choice(body.tool_choice),
         _answer_format(body),
+        logprobs=(body.top_logprobs or 0) if wants_logprobs else None,
+        scores_text=wants_logprobs,
         prompt_only=bool(body.prompt_cache_options and body.prompt_cache_options.prewarm),
         field_names=_FIELD_NAMES,
         stored_images=stored_images,

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -41,10 +41,13 @@ class Stored:
     output: list[bytes]
     envelope: bytes
     """The response without its output."""
+    scored_output: list[bytes] = field(default_factory=list)
+    """The output with its logprobs, if it has any. They are no part of a history."""
 
     @property
     def size_bytes(self) -> int:
-        return _ENTRY_BYTES + len(self.envelope) + sum(len(item) + _ITEM_BYTES for item in self.input + self.output)
+        items = self.input + self.output + self.scored_output
+        return _ENTRY_BYTES + len(self.envelope) + sum(len(item) + _ITEM_BYTES for item in items)
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
@@ -89,9 +92,10 @@ class ResponseStore:
     def response(self, owner: Owner, response_id: str) -> Json:
         with self._lock:
             stored = self._need(owner, response_id)
+        output = stored.scored_output or stored.output
         if exchange := Exchange.find():
-            exchange.weigh([stored.envelope, *stored.output])
-        return msgspec.json.decode(stored.envelope) | {"output": list(map(msgspec.Raw, stored.output))}
+            exchange.weigh([stored.envelope, *output])
+        return msgspec.json.decode(stored.envelope) | {"output": list(map(msgspec.Raw, output))}
 
     def delete(self, owner: Owner, response_id: str) -> None:
         with self._lock:
