@@ -32,6 +32,11 @@ class Message(Struct, frozen=True):
     """Offsets into `content`, up to which the client expects later prompts to share everything."""
 
 
+class TextGrammar(Struct, frozen=True):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
 class Tool(Struct, frozen=True):
     name: str
     description: str | None = None
@@ -39,6 +44,8 @@ class Tool(Struct, frozen=True):
     strict: bool | None = None
     as_sent: dict[str, Any] | None = None
     """The tool in the form that templates take, if it came in that form. Its key order then reaches the prompt."""
+    grammars: dict[str, TextGrammar] = {}
+    """For some of the strings that `parameters` lists, by their names. They are enforced, but not shown."""
 
 
 class Conversation(Struct, frozen=True):

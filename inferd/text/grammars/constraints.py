@@ -14,6 +14,7 @@ from inferd.text.grammars.dialects import Node, rewritten
 from inferd.text.grammars.grammar import Grammar
 from inferd.text.grammars.lark import ANY_TEXT, Lark, either, not_beginning, quote, without
 from inferd.text.grammars.schemas import Schema
+from inferd.text.grammars.text_grammars import as_pattern
 from inferd.text.grammars.trial import grammar_problem
 from inferd.text.markup import Markup, Thinking
 from inferd.text.nesting import check_depth
@@ -47,7 +48,11 @@ def answer_rule(root: dict[str, Any], strict: bool, field: str) -> str:
 
 def tool_schema(tool: Tool, field: str) -> Schema:
     """What to enforce of a tool's arguments, whose schema lies at `field` in the request."""
-    schema = Schema({"type": "object"} | (tool.parameters or {"additionalProperties": False}), bool(tool.strict))
+    root: Node = {"type": "object"} | (tool.parameters or {"additionalProperties": False})
+    for name, grammar in tool.grammars.items():
+        if pattern := as_pattern(grammar):
+            root["properties"] = root["properties"] | {name: root["properties"][name] | {"pattern": pattern}}
+    schema = Schema(root, bool(tool.strict))
     if not tool.strict:
         return schema  # Agents bring tools from many sources, and no loose schema should stop the chat.
     if _checked(schema, field).root.get("type") != "object":

@@ -12,6 +12,7 @@ from inferd.api.dialects.responses.store import Owner, ResponseStore, Stored
 from inferd.text.calls.hermes import write_call
 from inferd.text.errors import InputError
 from tests.support.serving.agents import final_response, openai_client
+from tests.support.serving.replies import compiler, first_masked
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
@@ -107,6 +108,17 @@ def test_a_custom_tools_input_is_read_rightly_from_any_fragments():
         assert "".join(fragments) + reader.rest() == text
     reader = CustomInput()
     assert reader.feed('{"patch": 1}') + reader.rest() == '{"patch": 1}'
+
+
+@pytest.mark.parametrize("grammar", [GRAMMAR, GRAMMAR | {"syntax": "regex", "definition": r"^\*{3} Begin.+$"}])
+def test_a_custom_tools_grammar_is_shown_as_it_was_sent_and_enforced(server, client, grammar):
+    server.say("X")
+    client.responses.create(model="tiny", input="Go.", tools=[PATCH | {"format": grammar}])
+    assert json.dumps(grammar["definition"])[1:-1] in server.prompt() and "pattern" not in server.prompt()
+    for text, is_valid in (("*** Begin é", True), ("*** Began", False), ("*** Begin", False)):
+        matcher = compiler("qwen").matcher(server.engine.requests[-1].grammar, [])
+        tokens = server.model.tokenizer.encode(write_call("apply_patch", {"input": text}))
+        assert (first_masked(matcher, tokens) is None) == is_valid
 
 
 def test_tool_choice_limits_the_calls_and_not_the_prompt(server, client):

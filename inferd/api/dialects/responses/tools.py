@@ -7,11 +7,12 @@ from inferd.api.core.request import MAX_TOOLS, OfferedTool, ToolChoice
 from inferd.api.decoding import convert
 from inferd.api.dialects.responses.body import AllowedTools, NamedTool, ToolDefinition
 from inferd.api.dialects.transcript import Part, announce
-from inferd.text.conversation import Tool
+from inferd.text.conversation import TextGrammar, Tool
 from inferd.text.errors import InputError
 from inferd.text.nesting import check_depth
 
 CUSTOM_ARGUMENT = "input"
+_DEMANDS = {"lark": "follow this Lark grammar", "regex": "match this regular expression"}
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,12 @@ def _function(definition: ToolDefinition, target: Target, preface: str | None) -
     if target.kind != "custom":
         return Tool(name, description, definition.parameters, definition.strict)
     text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
-    if (grammar := definition.format) and grammar.definition:
-        if grammar.syntax == "regex":
-            text["pattern"] = f"^(?:{grammar.definition})$"
-        else:
-            text["description"] += f" It must follow this Lark grammar:\n{grammar.definition}"
+    grammars = {}
+    if (given := definition.format) and given.definition:
+        grammar = grammars[CUSTOM_ARGUMENT] = TextGrammar(given.syntax or "lark", given.definition)
+        text["description"] += f" It must {_DEMANDS[grammar.syntax]}:\n{grammar.definition}"
     schema = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-    return Tool(name, description, schema | {"additionalProperties": False})
+    return Tool(name, description, schema | {"additionalProperties": False}, grammars=grammars)
 
 
 def _is_hosted_search(tool: dict[str, Any]) -> bool:
