@@ -23,8 +23,9 @@ class _Main(click.Group):
 
 
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="kvd-inferd", prog_name="inferd")
 def main() -> None:
-    """An OpenAI-compatible LLM server whose KV cache lives in kvd."""
+    """An LLM server with the OpenAI and Anthropic APIs, whose KV cache lives in kvd."""
     logging.basicConfig(format="%(asctime)s inferd: %(message)s", datefmt="%H:%M:%S")
     for package in ("inferd", "kvd"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -30,14 +30,24 @@ def _positive(text: str) -> float:
 _POSITIVE = Parsed("number", _positive)
 
 
+def _url(text: str) -> str:
+    if not text.lower().startswith(("http://", "https://")):
+        raise ValueError("it must begin with http:// or https://")
+    return text
+
+
+_URL = Parsed("url", _url)
+
+
 def _count_flag(name: str, default: int, help: str, kind: click.ParamType = COUNT) -> Callable[[F], F]:
     return click.option(name, type=kind, default=default, show_default=True, metavar="N", help=help)
 
 
 def _endpoint_flags(command: F) -> F:
-    command = click.option("--api-key", envvar="INFERD_API_KEY", metavar="KEY")(command)
-    command = click.option("--model", metavar="NAME", help="[default: the first that the server lists]")(command)
-    return click.option("--url", default="http://127.0.0.1:8000", show_default=True, help="The server.")(command)
+    url = click.option("--url", type=_URL, default="http://127.0.0.1:8000", show_default=True, help="The server.")
+    model = click.option("--model", metavar="NAME", help="[default: the first that the server lists]")
+    key = click.option("--api-key", envvar="INFERD_API_KEY", metavar="KEY", help="Also read from INFERD_API_KEY.")
+    return url(model(key(command)))
 
 
 class _FileCommand(Command):

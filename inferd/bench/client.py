@@ -11,9 +11,18 @@ import aiohttp
 import msgspec
 
 from inferd.bench.errors import BenchError, RefusedError
+from kvd.printable import printable
 
 _CONNECT_TIMEOUT_S = 10.0
 _SILENCE_TIMEOUT_S = 3600.0
+
+
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Failure(msgspec.Struct):
+    error: _Error
 
 
 @dataclass
@@ -125,13 +134,22 @@ class Endpoint:
             async with self._session.request(method, self.url + path, data=data) as response:
                 if response.status != 200:
                     raise (RefusedError if response.status in (429, 503) else BenchError)(
-                        f"{self.url}{path} answered {response.status}: {await response.content.read(500)!r}"
+                        f"{self.url}{path} answered {response.status}: {_cause(await response.content.read(4096))}"
                     )
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise BenchError(f"cannot use {self.url}{path}: {type(error).__name__}: {error}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise BenchError(f"{self.url}{path} does not answer in OpenAI's format: {error!r}") from error
+
+
+def _cause(body: bytes) -> str:
+    """The message of an error in OpenAI's shape, or else the start of the body."""
+    try:
+        text = msgspec.json.decode(body, type=_Failure).error.message
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        text = body.decode(errors="replace")
+    return printable(text[:500])
 
 
 def percentile_ms(times_s: Sequence[float], percent: int) -> float | None:

@@ -60,11 +60,12 @@ def evict(
         below = "".join(f", {count} from the {tier} tier" for tier, count in sorted(reply.below.items()))
         click.echo(f"evicted {reply.objects} objects ({format_size(reply.size_bytes)}) from RAM{below}")
     if tenant is not None and reply.objects + sum(reply.below.values()) == reply.unlabelled:
-        _note("no object had this tenant's label; if you expected some, check the name with `kvd ls --tenant`")
+        _note("no object had this tenant's label; if you expected some, check the name with `kvd ls --tenant NAME`")
     if tenant is not None and reply.unlabelled:
         _note(f"{reply.unlabelled} of them were stored without a tenant's label, so they may have been this tenant's")
     if reply.other_engines:
-        _note(f"{reply.other_engines} attached engines cannot be told to forget; empty their own prefix caches")
+        engines = "1 attached engine" if reply.other_engines == 1 else f"{reply.other_engines} attached engines"
+        _note(f"{engines} cannot be told to forget; empty the prefix cache of each")
     if "remote" in tiers - reply.below.keys() and not ram_only:
         _note("the remote tier, which other machines share, keeps its copies; --remote erases those too")
 

@@ -1,13 +1,16 @@
+import contextlib
 import json
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from click.testing import CliRunner
 
 from inferd.cli import main
 from tests.support import tiny
+from tests.support.serving.scripted import InProcessServer, Loop, ScriptedEngine, text_model
 from tests.support.serving.server import Server
 
 
@@ -60,3 +63,21 @@ def test_bench_says_when_no_server_answers():
             main, ["bench", "multi-turn", "--url", f"http://127.0.0.1:{unused.getsockname()[1]}"]
         )
     assert result.exit_code == 1 and "Cannot connect" in result.output
+
+
+def test_bench_says_what_a_url_lacks():
+    result = CliRunner().invoke(main, ["bench", "first-token", "--url", "127.0.0.1:8000"])
+    assert result.exit_code == 2 and "--url" in result.output and "must begin with http://" in result.output
+
+
+def test_bench_gives_the_message_of_a_refusal_as_text(tmp_path):
+    with (
+        contextlib.closing(Loop()) as loop,
+        InProcessServer(loop, ScriptedEngine(), text_model(tmp_path, None, None)) as server,
+    ):
+        result = CliRunner().invoke(main, ["bench", "multi-turn", "--url", server.url, "--model", "nope"])
+    assert result.output.endswith("answered 404: the model 'nope' does not exist; this server has 'tiny'\n")
+
+
+def test_the_version_is_the_distributions():
+    assert CliRunner().invoke(main, ["--version"]).output == f"inferd, version {version('kvd-inferd')}\n"

@@ -4,6 +4,7 @@ Starts of vLLM are slow, so the tests of one class share two.
 """
 
 import itertools
+import json
 import os
 import random
 import signal
@@ -189,7 +190,7 @@ class TestSmolLM2(EveryModel):
         story.settle()
         assert story.vllm.complete(prompt, 1, cache_salt="acme").cached == 128
         story.settle()
-        kvd_says(story, "evict", "--tenant", "acme")
+        assert json.loads(kvd_says(story, "evict", "--tenant", "acme", "--json"))["other_engines"] == 1
         assert story.vllm.complete(prompt, 1, cache_salt="acme").cached == 0
         story.assert_hits()
 
