@@ -107,8 +107,8 @@ def decode_step(engine: Engine, seqs: int, profile: bool) -> tuple[float, float]
     def timed(step: Prefill | Decode) -> Pending:
         if isinstance(step, Prefill):
             hidden = torch.randn(1, space.hidden.shape[1], device="cuda").to(space.hidden)
-            skipped = dict.fromkeys(["forward", "fill_cache"], lambda tokens, _: hidden.repeat(len(tokens), 1))
-            with mock.patch.multiple(space.model, **skipped):
+            skipped = dict.fromkeys(["top", "fill_cache"], lambda trunk, _: hidden.repeat(len(trunk[0]), 1))
+            with mock.patch.multiple(space.model, trunk=lambda tokens, _: (tokens,), **skipped):
                 return launch(step)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()

@@ -61,11 +61,10 @@ class Limits:
         sizes = [size for size in _PIECEWISE_SIZES if size < self.max_batched_tokens] + [self.max_batched_tokens]
         return [size for size in sizes if size <= 2 * self.launch_bound_tokens]
 
-    def piecewise_size_for(self, tokens: int, needs_hidden: bool) -> int:
-        """To which of those a step is padded, or 0. One that needs no hidden states could have skipped some work."""
+    def piecewise_size_for(self, tokens: int) -> int:
+        """To which of those a step is padded, or 0."""
         size = next((size for size in self.piecewise_sizes if size >= tokens), 0)
-        wastes_little = needs_hidden and size <= tokens * (1 + _SLIGHT_PADDING)
-        return size if tokens <= self.launch_bound_tokens or wastes_little else 0
+        return size if tokens <= self.launch_bound_tokens or size <= tokens * (1 + _SLIGHT_PADDING) else 0
 
     def batch_size_for(self, seqs: int) -> int:
         return next(size for size in self.batch_sizes if size >= seqs)

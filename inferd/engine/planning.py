@@ -35,6 +35,8 @@ _MIN_WINDOW_CHUNK_BLOCKS = 4
 _MAX_UNITS = 1 << 18
 _MULTIPLIES_A_LAUNCH = 3e10
 """What an H200 multiplies while Python launches one matmul and the small kernels around it."""
+_LAYER_GRAPH_BYTES = 300 << 10
+"""What the driver keeps for one layer of one size in pieces."""
 _PIECEWISE_SHARE = 0.01
 """Of the usable memory, for the activations of graphs in pieces. Cards with less memory also need them less."""
 
@@ -247,7 +249,8 @@ def _fixed_bytes(source: ModelSource, layout: Layout, limits: Limits, device_typ
         # The tower runs before a step's forward pass, in the same memory. Only the step's embeddings outlast it.
         excess = max(0, transient - source.activation_bytes(tokens, layout.ranks))
         fixed["vision tower"] = weights + excess + tokens * spec.hidden_size * spec.dtype.itemsize
-    return fixed | ({"CUDA runtime": RUNTIME_BYTES} if device_type == "cuda" else {})
+    pieces = len(limits.piecewise_sizes) * sum(group.layers for group in spec.groups)
+    return fixed | ({"CUDA runtime": RUNTIME_BYTES + pieces * _LAYER_GRAPH_BYTES} if device_type == "cuda" else {})
 
 
 def _units_per_snapshot(group: CacheGroup) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,6 +11,8 @@ from inferd_kernels.gdn import GdnStep
 
 CacheWork = Callable[..., None]
 """A layer's work on the cache. It takes a batch, and tensors with a row for each of its tokens, and fills the last."""
+Trunk = tuple[Any, ...]
+"""What `Model.trunk` hands on: tensors with a row for each token, or None."""
 
 
 @dataclass(frozen=True)

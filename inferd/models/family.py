@@ -7,7 +7,7 @@ import msgspec
 from torch import Tensor
 
 from inferd.errors import StartupError
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, Trunk
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import CacheGroup
 from inferd.models.layers.vocabulary import Vocabulary
@@ -107,13 +107,20 @@ class Model(ABC):
     tower: Tower | None = None
     """On rank 0 alone."""
 
-    @abstractmethod
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """The hidden states [T, H] after the final norm."""
+        return self.top(self.trunk(tokens, batch), batch)
 
     @abstractmethod
-    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """Leaves the cache as `forward` does, and skips all that follows the last write to it.
+    def trunk(self, tokens: Tensor, batch: Batch) -> Trunk:
+        """Runs the layers before the last one that writes to the cache, which every token needs."""
+
+    @abstractmethod
+    def top(self, trunk: Trunk, batch: Batch) -> Tensor:
+        """Runs the other layers, and returns the hidden states [T, H] after the final norm."""
+
+    @abstractmethod
+    def fill_cache(self, trunk: Trunk, batch: Batch) -> Tensor:
+        """Leaves the cache as `top` does, and skips all that follows the last write to it.
 
         Returns [T, any], which is not finite for a token whose entries are not.
         """

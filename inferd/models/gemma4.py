@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from inferd.errors import StartupError
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, Trunk
 from inferd.models.builder import Builder, exact, replicated
 from inferd.models.cache_groups import AttentionGroup, CacheGroup
 from inferd.models.family import Count, FamilyConfig, Model, Positive, Size, SizeOrZero
@@ -177,10 +177,11 @@ class PerLayerInputs:
         self._eps = config.rms_norm_eps * config.hidden_size
         self.token_bytes = 3 * total * builder.dtype.itemsize
 
-    def __call__(self, tokens: Tensor, stream: Tensor) -> tuple[Tensor, ...]:
+    def __call__(self, tokens: Tensor, stream: Tensor) -> Tensor:
+        """[T, layers, width]"""
         shape = (tokens.shape[0], -1, self._width)
         inputs = rms_norm(linear(stream, self._projection).view(shape), self._norm, self._eps)
-        return inputs.add_(self._embed(tokens).view(shape), alpha=self._embed_scale).mul_(2**-0.5).unbind(1)
+        return inputs.add_(self._embed(tokens).view(shape), alpha=self._embed_scale).mul_(2**-0.5)
 
 
 class Layer:
@@ -251,23 +252,28 @@ class Gemma4(Model):
             + (self._inputs.token_bytes if self._inputs else 0)
         )
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._run(len(self._layers), tokens, batch)[0]
-
-    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, cos_sin = self._run(self._last_writer, tokens, batch)
-        layer = self._layers[self._last_writer]
-        return layer.attention.fill_cache(x, cos_sin[layer.kind], batch)
-
-    def _run(self, layers: int, tokens: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """The normed input that follows so many layers, and the rope tables."""
-        cos_sin = {kind: rope(batch.positions) for kind, rope in self._ropes.items()}
+    def trunk(self, tokens: Tensor, batch: Batch) -> Trunk:
         stream = batch.with_images(self.vocabulary.embed(tokens).mul_(self._embed_scale))
-        own_inputs = self._inputs(tokens, stream) if self._inputs else [None] * len(self._layers)
-        x = rms_norm(stream, self._first_norm, self._eps)
-        for layer, own_input in zip(self._layers[:layers], own_inputs, strict=False):
+        own_inputs = self._inputs(tokens, stream) if self._inputs else None
+        tables = [rope(batch.positions) for rope in self._ropes.values()]
+        start = rms_norm(stream, self._first_norm, self._eps), stream, own_inputs, *tables
+        return self._run(range(self._last_writer), start, batch)
+
+    def top(self, trunk: Trunk, batch: Batch) -> Tensor:
+        return self._run(range(self._last_writer, len(self._layers)), trunk, batch)[0]
+
+    def fill_cache(self, trunk: Trunk, batch: Batch) -> Tensor:
+        (x, _, _, *tables), layer = trunk, self._layers[self._last_writer]
+        return layer.attention.fill_cache(x, dict(zip(self._ropes, tables, strict=True))[layer.kind], batch)
+
+    def _run(self, layers: range, state: Trunk, batch: Batch) -> Trunk:
+        """`state` has the next layer's normed input, the stream, the layers' own inputs, and the rope tables."""
+        x, stream, own_inputs, *tables = state
+        cos_sin = dict(zip(self._ropes, tables, strict=True))
+        for index in layers:
+            layer, own_input = self._layers[index], None if own_inputs is None else own_inputs[:, index]
             x, stream = layer(x, stream, own_input, cos_sin[layer.kind], batch)
-        return x, cos_sin
+        return x, stream, own_inputs, *tables
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.vocabulary.logits(hidden)

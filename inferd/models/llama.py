@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from inferd.errors import StartupError
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, Trunk
 from inferd.models.builder import Builder
 from inferd.models.cache_groups import AttentionGroup, CacheGroup
 from inferd.models.family import Count, FamilyConfig, Model, Size
@@ -111,12 +111,14 @@ class Llama(Model):
         ]
         self._stack = PreNormStack(builder, prefix, blocks, size, config.rms_norm_eps)
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._stack(self.vocabulary.embed(tokens), self._rope(batch.positions), batch)
+    def trunk(self, tokens: Tensor, batch: Batch) -> Trunk:
+        return self._stack.trunk(self.vocabulary.embed(tokens), self._rope(batch.positions), batch)
 
-    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        cos_sin = self._rope(batch.positions)
-        return self._stack.fill_cache(self.vocabulary.embed(tokens), cos_sin, batch)
+    def top(self, trunk: Trunk, batch: Batch) -> Tensor:
+        return self._stack.top(trunk, batch)
+
+    def fill_cache(self, trunk: Trunk, batch: Batch) -> Tensor:
+        return self._stack.fill_cache(trunk, batch)
 
     def activation_bytes(self, tokens: int) -> int:
         return self._stack.activation_bytes(tokens) + tokens * self._rope.token_bytes

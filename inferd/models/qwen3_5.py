@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, Trunk
 from inferd.models.builder import Builder, exact, replicated
 from inferd.models.cache_groups import AttentionGroup, CacheGroup, StateGroup
 from inferd.models.family import Count, FamilyConfig, Model, Size, SizeOrZero
@@ -184,12 +184,14 @@ class Qwen35(Model):
         if drafts:
             self.mtp = MtpHead(config, builder, self.vocabulary.embed, self._rope)
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._stack(batch.with_images(self.vocabulary.embed(tokens)), self._rope.of_batch(batch), batch)
+    def trunk(self, tokens: Tensor, batch: Batch) -> Trunk:
+        return self._stack.trunk(batch.with_images(self.vocabulary.embed(tokens)), self._rope.of_batch(batch), batch)
 
-    def fill_cache(self, tokens: Tensor, batch: Batch) -> Tensor:
-        cos_sin = self._rope.of_batch(batch)
-        return self._stack.fill_cache(batch.with_images(self.vocabulary.embed(tokens)), cos_sin, batch)
+    def top(self, trunk: Trunk, batch: Batch) -> Tensor:
+        return self._stack.top(trunk, batch)
+
+    def fill_cache(self, trunk: Trunk, batch: Batch) -> Tensor:
+        return self._stack.fill_cache(trunk, batch)
 
     def activation_bytes(self, tokens: int) -> int:
         # The MTP head's layer is like one of these, and its input takes fewer copies of the stream.

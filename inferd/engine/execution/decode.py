@@ -8,15 +8,15 @@ import torch
 
 from inferd.engine.commands import Decode, Masks, StepResult
 from inferd.engine.execution.graphs import GraphPool
-from inferd.engine.execution.mixed import mix
+from inferd.engine.execution.mixed import mix, rows_of
 from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.workspace import Workspace, aligned_length
-from inferd.models.batch import Batch
+from inferd.models.batch import Batch, Trunk
 from inferd.models.cache_groups import BLOCK_TOKENS
 from inferd_kernels.sampling import top_logprobs
 
-Forward = Callable[[torch.Tensor, Batch], torch.Tensor]
-"""`Model.forward`, or something that stands in for it."""
+TrunkOf = Callable[[torch.Tensor, Batch], Trunk]
+"""`Model.trunk`, or something that stands in for it."""
 _Stage = Callable[[int, int], None]
 
 
@@ -88,24 +88,30 @@ class Decoder:
         return Pending(*self.report(step))
 
     def forward_with(
-        self, forward: Forward, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, ends: torch.Tensor
+        self, trunk_of: TrunkOf, size: int, drafts: int, tokens: torch.Tensor, batch: Batch, ends: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """A forward pass over chunks of prompts: their hidden states, and the logits of the rows `ends` among them.
 
-        Unless `size` is 0, it follows `draft`, and that batch is verified and accepted in the same pass. It may be
-        captured in a graph.
+        With `ends` None nobody needs the hidden states, and the result of `Model.fill_cache` stands in for them. Unless
+        `size` is 0, it follows `draft`, and that batch is verified and accepted in the same pass. It may be captured.
         """
-        model = self._space.model
+        model, count = self._space.model, len(tokens)
         if not size:
-            hidden = forward(tokens, batch)
-            return hidden, model.logits(hidden[ends]) if len(ends) else hidden[:0]
+            hidden = (model.fill_cache if ends is None else model.top)(trunk_of(tokens, batch), batch)
+            return hidden, model.logits(hidden[ends]) if ends is not None and len(ends) else hidden[:0]
         starts, own_tokens, own_batch = self._to_verify(size, drafts)
-        hidden = forward(torch.cat([tokens, own_tokens]), mix(batch, own_batch))
-        own_hidden = hidden[len(tokens) :]
-        logits = model.logits(torch.cat([own_hidden, hidden[ends]]))
+        both = mix(batch, own_batch)
+        trunk = trunk_of(torch.cat([tokens, own_tokens]), both)
+        if ends is None:
+            hidden = model.fill_cache(rows_of(trunk, slice(count)), batch)
+            scored = own_hidden = model.top(rows_of(trunk, slice(count, None)), own_batch)
+        else:
+            hidden, own_hidden = model.top(trunk, both).split_with_sizes([count, len(own_tokens)])
+            scored = torch.cat([own_hidden, hidden[ends]])
+        logits = model.logits(scored)
         self._logits[: len(own_tokens)] = logits[: len(own_tokens)]
         self._accept_pass(size, drafts, _Pass(starts, own_tokens, own_hidden.view(size, drafts + 1, -1), own_batch))
-        return hidden[: len(tokens)], logits[len(own_tokens) :].clone()
+        return hidden, logits[len(own_tokens) :].clone()
 
     def report(self, step: Decode) -> Report[StepResult]:
         """Of the step that was last accepted."""

@@ -14,8 +14,8 @@ def mix(first: Batch, second: Batch) -> Batch:
     return _Mixed(torch.cat([first.positions, second.positions]), {}, images=first.images, parts=parts)
 
 
-def rows_of(tensors: tuple[Tensor | None, ...], rows: slice) -> list[Tensor | None]:
-    return [None if tensor is None else tensor[rows] for tensor in tensors]
+def rows_of(tensors: tuple[Tensor | None, ...], rows: slice) -> tuple[Tensor | None, ...]:
+    return tuple([None if tensor is None else tensor[rows] for tensor in tensors])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The forward pass over any chunks and riders, as CUDA graphs with the layers' work on the cache between them.
+"""A model's trunk over any chunks and riders, as CUDA graphs with the layers' work on the cache between them.
 
 A model with experts launches a thousand kernels in a step, and Python takes longer over that than the GPU does. Most
 of them depend only on the number of tokens. The few that depend on the sequences are launched as ever.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from inferd.engine.execution.graphs import GraphPool, borrowed
 from inferd.engine.execution.mixed import rows_of
-from inferd.models.batch import Batch, CacheWork
+from inferd.models.batch import Batch, CacheWork, Trunk
 from inferd.models.family import Model
 
 
@@ -26,7 +26,7 @@ class _Diverted(Batch):
         self.divert(work, *tensors)
 
 
-class PiecewiseForward:
+class PiecewiseTrunk:
     """A batch is padded to `size`. The padding's rows never reach the cache or another row, so they may hold NaN."""
 
     def __init__(self, model: Model, size: int, device: torch.device, pool: GraphPool) -> None:
@@ -37,18 +37,22 @@ class PiecewiseForward:
 
             def cut(work: CacheWork, *tensors: Tensor | None) -> None:
                 capture.close()
-                self._cache_work.append((work, tuple(None if one is None else borrowed(one) for one in tensors)))
+                self._cache_work.append((work, _all_borrowed(tensors)))
                 self._graphs.append(capture.enter_context(pool.capture()))
 
-            hidden = model.forward(self._tokens, _Diverted(self._positions, {}, divert=cut))
-        self._hidden = borrowed(hidden)
+            trunk = model.trunk(self._tokens, _Diverted(self._positions, {}, divert=cut))
+        self._trunk = _all_borrowed(trunk)
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """As `Model.forward`, for a batch without images. The result is good until the next graph runs."""
+    def __call__(self, tokens: Tensor, batch: Batch) -> Trunk:
+        """As `Model.trunk`, for a batch without images. The result is good until the next graph runs."""
         rows = slice(len(tokens))
         self._tokens[rows], self._positions[rows] = tokens, batch.positions
         for graph, (work, tensors) in zip(self._graphs, self._cache_work, strict=False):
             graph.replay()
             batch.on_cache(work, *rows_of(tensors, rows))
         self._graphs[-1].replay()
-        return self._hidden[rows]
+        return rows_of(self._trunk, rows)
+
+
+def _all_borrowed(tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if tensor is None else borrowed(tensor) for tensor in tensors)

@@ -10,7 +10,7 @@ from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.image_tokens import in_chunk, tokens_and_positions
 from inferd.engine.execution.milestones import MARKED_TOKENS
-from inferd.engine.execution.piecewise import PiecewiseForward
+from inferd.engine.execution.piecewise import PiecewiseTrunk
 from inferd.engine.execution.results import Pending, Report, logprob_tensors, read_logprobs
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace, gdn_sequence
@@ -25,7 +25,7 @@ from inferd_kernels.sampling import top_logprobs
 class PrefillGraphs:
     short: list[ShortPrefill] = field(default_factory=list)
     """In ascending order of size."""
-    piecewise: dict[int, PiecewiseForward] = field(default_factory=dict)
+    piecewise: dict[int, PiecewiseTrunk] = field(default_factory=dict)
     """By size."""
 
 
@@ -52,13 +52,11 @@ def run_prefill(
         groups = [index for index in space.attention if index != space.drafts_group]
         batch = Batch(positions, _attention(space, step, groups), gdn, images)
         size, drafts = (decoder.size_of(riders), riders.drafts) if riders else (0, 0)
-        needs_hidden = bool(riders or sampling or space.drafts_group is not None or any(c.scored for c in chunks))
-        padded = 0 if images else space.plan.limits.piecewise_size_for(len(tokens) + size * (drafts + 1), needs_hidden)
-        if (pieces := graphs.piecewise.get(padded)) or needs_hidden:
-            (ends,) = space.upload([firsts[index + 1] - 1 for index in sampling])
-            hidden, logits = decoder.forward_with(pieces or space.model.forward, size, drafts, tokens, batch, ends)
-        else:  # Nobody needs the hidden states; this stands in for them only in the check below.
-            hidden = space.model.fill_cache(tokens, batch)
+        padded = 0 if images else space.plan.limits.piecewise_size_for(len(tokens) + size * (drafts + 1))
+        needs_hidden = sampling or space.drafts_group is not None or any(chunk.scored for chunk in chunks)
+        ends = space.upload([firsts[index + 1] - 1 for index in sampling])[0] if needs_hidden else None
+        trunk_of = graphs.piecewise.get(padded) or space.model.trunk
+        hidden, logits = decoder.forward_with(trunk_of, size, drafts, tokens, batch, ends)
 
     sums = torch.zeros(len(chunks), device=space.device).index_add_(0, owners, hidden.sum(-1, dtype=torch.float32))
     tensors = {"finite": sums.isfinite()}

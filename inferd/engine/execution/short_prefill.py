@@ -59,4 +59,4 @@ class ShortPrefill:
             if index != space.drafts_group
         }
         batch, drafts = Batch(positions, attention, self._gdn), space.plan.limits.drafts_for(self._riders)
-        return self._decoder.forward_with(space.model.forward, self._riders, drafts, tokens, batch, last[:1])
+        return self._decoder.forward_with(space.model.trunk, self._riders, drafts, tokens, batch, last[:1])

@@ -9,7 +9,7 @@ import torch
 from inferd.engine.commands import Chunk, Prefill
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.graphs import GraphPool
-from inferd.engine.execution.piecewise import PiecewiseForward
+from inferd.engine.execution.piecewise import PiecewiseTrunk
 from inferd.engine.execution.prefill import PrefillGraphs, run_prefill
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace
@@ -49,7 +49,7 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> PrefillGraphs:
         # From the largest down, so that the smaller ones reuse its memory.
         if pool:
             for size in reversed(limits.piecewise_sizes):
-                captured.piecewise[size] = PiecewiseForward(space.model, size, space.device, pool)
+                captured.piecewise[size] = PiecewiseTrunk(space.model, size, space.device, pool)
             for size, riders in reversed(list(itertools.product(limits.short_prefill_sizes, [0, *limits.rider_sizes]))):
                 captured.short.insert(0, ShortPrefill(space, decoder, size, riders, pool))
         for size in reversed(limits.batch_sizes):

@@ -7,7 +7,6 @@ from inferd_kernels.matmul.plain import Activation
 from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, Fp8, Int4, Int8, Nvfp4, Weight
 
 __all__ = [
-    "LONG_CHUNK_ROWS",
     "WARM_UP_ROWS",
     "Activation",
     "AsymmetricInt4",
@@ -23,8 +22,6 @@ __all__ = [
 
 WARM_UP_ROWS = (1, 2, 9, 17, 33, 65)
 """Running these row counts and the largest compiles every kernel that any row count needs."""
-LONG_CHUNK_ROWS = 2048
-"""From here on, a dense product is worth fusing with what follows it."""
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:

@@ -9,14 +9,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from inferd_kernels.card import card_of
-from inferd_kernels.matmul import LONG_CHUNK_ROWS
 from inferd_kernels.matmul.plain import Activation
 from inferd_kernels.matmul.product import activate
 
 _ROWS, _WIDTH, _INPUTS = 128, 128, 64
 _PATCH = 16
 """Programs that run together cover so many row tiles, so that both operands are reused from L2."""
-_LEAST_WIDTH = 4096
+_LEAST_ROWS, _LEAST_WIDTH = 2048, 4096
 """With fewer tiles, the multiprocessors that idle in the last wave cost more than is saved."""
 
 
@@ -52,7 +51,7 @@ def suits(x: Tensor, gate_up: Tensor) -> bool:
     """The tensor memory accelerator takes addresses and strides that are multiples of 16 bytes."""
     width, inputs = gate_up.shape[0] // 2, gate_up.shape[1]
     return (
-        x.shape[0] >= LONG_CHUNK_ROWS
+        x.shape[0] >= _LEAST_ROWS
         and width >= _LEAST_WIDTH
         and x.dtype.itemsize == 2
         and (width | inputs | x.stride(0)) % 8 == (x.data_ptr() | gate_up.data_ptr()) % 16 == 0

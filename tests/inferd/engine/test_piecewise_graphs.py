@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inferd.engine.execution.piecewise import PiecewiseForward
+from inferd.engine.execution.piecewise import PiecewiseTrunk
 from inferd.engine.limits import Limits
 from tests.support import tiny
 from tests.support.engines.engine import running
@@ -12,12 +12,10 @@ LIMITS = Limits(32768, 256, max_batched_tokens=8448, max_drafts=0, launch_bound_
 
 
 @pytest.mark.parametrize(
-    ("tokens", "with_hidden", "without"),
-    [(1, 128, 128), (960, 1024, 1024), (4200, 4672, 4672), (4700, 0, 0), (6144 + 23, 6208, 0), (8400, 8448, 0)],
+    ("tokens", "size"), [(1, 128), (960, 1024), (4200, 4672), (4700, 0), (6167, 6208), (8400, 8448)]
 )
-def test_a_step_that_keeps_the_gpu_busy_is_padded_only_slightly(tokens, with_hidden, without):
-    assert LIMITS.piecewise_size_for(tokens, needs_hidden=True) == with_hidden
-    assert LIMITS.piecewise_size_for(tokens, needs_hidden=False) == without
+def test_a_step_that_keeps_the_gpu_busy_is_padded_only_slightly(tokens, size):
+    assert LIMITS.piecewise_size_for(tokens) == size
 
 
 @pytest.mark.parametrize(
@@ -30,7 +28,7 @@ def test_graphs_end_with_the_step_or_where_launches_no_longer_matter(most, bound
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "drafts"), [("qwen3_5_moe", 0), ("qwen3_5", 2), ("gemma4_e", 0), ("gemma4_moe", 0)])
 def test_padding_of_nan_and_other_sizes_in_the_same_memory_change_no_answer(name, drafts, monkeypatch):
-    replay, sizes = PiecewiseForward.__call__, []
+    replay, sizes = PiecewiseTrunk.__call__, []
 
     def poisoned(self, tokens, batch):
         sizes.append(len(self._tokens))
@@ -38,7 +36,7 @@ def test_padding_of_nan_and_other_sizes_in_the_same_memory_change_no_answer(name
             tensors[-1].fill_(torch.nan)
         return replay(self, tokens, batch)
 
-    monkeypatch.setattr(PiecewiseForward, "__call__", poisoned)
+    monkeypatch.setattr(PiecewiseTrunk, "__call__", poisoned)
     prompts = [tiny.prompt(index, length) for index, length in enumerate([500, 30, 70, 900, 130])]
     settings = {"num_speculative_tokens": drafts, "max_num_seqs": 5, "max_num_batched_tokens": 600}
     with running(name, device="cuda", **settings) as driver:

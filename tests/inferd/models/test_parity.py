@@ -32,20 +32,25 @@ def test_logits_match_transformers(name):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5", "qwen3_5_moe"])
 def test_long_chunks_that_add_into_the_stream_match_too(name, monkeypatch):
-    monkeypatch.setattr(pre_norm, "LONG_CHUNK_ROWS", 64)
+    monkeypatch.setattr(pre_norm, "_ADDING_ROWS", 64)
     assert gap(Driver(tiny.checkpoint(name)).logits(TOKENS, SCHEDULES["chunks"]), tiny.logits(name, TOKENS)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
 def test_filling_the_cache_leaves_what_a_whole_pass_leaves(name):
     driver, later = Driver(tiny.checkpoint(name)), []
-    for method in ("fill_cache", "forward"):
-        assert getattr(driver.model, method)(driver.ints(TOKENS[:130]), driver.prefill_batch(0, 130)).isfinite().all()
+
+    def first(count, finish):
+        batch = driver.prefill_batch(0, count)
+        return finish(driver.model.trunk(driver.ints(TOKENS[:count]), batch), batch)
+
+    for finish in (driver.model.fill_cache, driver.model.top):
+        assert first(130, finish).isfinite().all()
         later.append(driver.model.forward(driver.ints(TOKENS[130:140]), driver.prefill_batch(130, 10)))
     assert torch.equal(*later)
 
     driver.model.vocabulary.embed.table[TOKENS[0]] = torch.nan
-    assert not driver.model.fill_cache(driver.ints(TOKENS[:1]), driver.prefill_batch(0, 1)).isfinite().any()
+    assert not first(1, driver.model.fill_cache).isfinite().any()
 
 
 @pytest.mark.parametrize("name", tiny.NAMES)
@@ -152,7 +157,7 @@ def test_the_mtp_head_on_the_gpu_matches_the_cpu(name):
 def test_bfloat16_on_the_gpu_is_as_close_as_transformers_own(name, monkeypatch):
     from transformers import AutoModelForCausalLM
 
-    monkeypatch.setattr(pre_norm, "LONG_CHUNK_ROWS", 200)  # The second long chunk adds into the stream.
+    monkeypatch.setattr(pre_norm, "_ADDING_ROWS", 200)  # The second long chunk adds into the stream.
     expected = tiny.logits(name, TOKENS)
     rounded = AutoModelForCausalLM.from_config(tiny.blank_model(tiny.CONFIGS[name]).config, dtype=torch.bfloat16)
     rounded.load_state_dict(tiny.reference(name).state_dict())

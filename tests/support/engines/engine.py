@@ -1,6 +1,7 @@
 """Drives an engine in this process, with a real kvd."""
 
 import contextlib
+import gc
 import itertools
 import mmap
 import time
@@ -138,6 +139,8 @@ def config_for(model, kvd=None, **settings):
 @contextlib.contextmanager
 def running(model, kvd=None, **settings):
     deaths = []
+    if settings.get("device") == "cuda":
+        gc.collect()  # Destroying an earlier engine's graphs in the middle of a capture would end it.
     engine = Engine(config_for(model, kvd, **settings), on_rank_death=deaths.append)
     try:
         assert not kvd or engine.worker.offload.client.wait_attached(60)
