@@ -78,6 +78,7 @@ async def gap(url: str) -> None:
         return time.perf_counter() - started_s
 
     async with Endpoint(url) as endpoint:
+        await endpoint.complete(text(COLD_TOKENS // 4), 1)  # As on a server that has computed a prompt alone before.
         reply = asyncio.create_task(endpoint.complete(text(60), 130))
         await asyncio.sleep(0.4)
         beside_s = await cold_prompts_s()

@@ -39,6 +39,7 @@ class Batch:
     entries: list[Entry]
     work: Work | None = None
     """Of a prefill step."""
+    is_paced: bool = False
 
     def masks(self, drafts: list[list[int]]) -> Masks:
         """What the grammars allow, once all earlier steps are committed.
@@ -65,6 +66,11 @@ class Batcher:
         self.pace = Pace()
         self.short_of_pages = False
         """Set when a sequence could not go on for want of a page."""
+
+    def learn(self, batch: Batch, seconds: float) -> None:
+        """Long steps cost less for each token, so they would make the paced ones that follow too long."""
+        if batch.is_paced or batch.work is None or seconds <= self.pace.gap_s:
+            self.pace.learn(batch.work, seconds)
 
     def decode(self) -> Batch | None:
         ready = self._ready_to_decode()
@@ -127,7 +133,7 @@ class Batcher:
         if not entries:
             return None
         batch = self._batch(step, entries)
-        batch.work = work
+        batch.work, batch.is_paced = work, bool(decoding)
         if len(entries) == 1 and work.tokens <= max(limits.short_prefill_sizes, default=0):
             size = self._rider_size(decoding, limits.rider_sizes, limits.max_batched_tokens - work.tokens) or size
         has_room = work.tokens + limits.decode_tokens(size) <= limits.max_batched_tokens

@@ -48,6 +48,10 @@ class Pace:
         self._most_tokens_seen = 0
         self._decode_step_s = 0.0
 
+    @property
+    def gap_s(self) -> float:
+        return max(LONGEST_GAP_S, GAP_STEPS * self._decode_step_s)
+
     def learn(self, work: Work | None, seconds: float) -> None:
         """Of a step that has ended. One that only decoded has no `work`, and one that was not timed has 0 seconds."""
         if not seconds:
@@ -71,7 +75,7 @@ class Pace:
 
     def room_tokens(self, work: Work, start: int) -> int:
         """How many tokens of a prompt, from `start` on, a step with `work` in it may still take while others decode."""
-        spare_s = max(0, _AIM * max(LONGEST_GAP_S, GAP_STEPS * self._decode_step_s) - self.seconds(work))
+        spare_s = max(0, _AIM * self.gap_s - self.seconds(work))
         _, token_s, pair_s, *_ = self._seconds_each / _UNITS
         first_s = token_s + pair_s * start
         # The root of tokens * first_s + tokens² * pair_s / 2 = spare_s, in the form that allows for a pair_s of 0.

@@ -65,7 +65,7 @@ class Scheduler:
         if self._transfers is not None:
             self._transfers.finished_step = batch.step.number
             self._transfers.stores_are_urgent = len(self._sequences) > 1
-        self._batcher.pace.learn(batch.work, result.seconds)
+        self._batcher.learn(batch, result.seconds)
         self.costs.learn_step(batch.work, result.seconds)
         outputs = []
         for index, entry in enumerate(batch.entries):

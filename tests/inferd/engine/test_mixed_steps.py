@@ -6,7 +6,7 @@ import torch
 from inferd.engine.commands import Prefill
 from inferd.engine.limits import Limits
 from tests.support import tiny
-from tests.support.engines.engine import DEVICES, running
+from tests.support.engines.engine import DEVICES, assert_greedy, running
 
 
 def record_steps(driver):
@@ -43,11 +43,7 @@ def test_neighbours_lose_no_step_to_a_restored_prompt(name, drafts, neighbours, 
     assert sum(len(step.chunks[0].tokens) for step in mixed) == 1 + 138
     assert {len(step.riders.rows) for step in mixed} == {neighbours}
     for prompt, request_id in zip(prompts, ids, strict=True):
-        reply = driver.replies[request_id]
-        expected = tiny.logits(name, prompt + reply.tokens).log_softmax(-1)[len(prompt) - 1 : -1].max(-1)
-        assert reply.tokens == expected.indices.tolist()
-        chosen = torch.tensor([entry.chosen for entry in reply.logprobs])
-        torch.testing.assert_close(chosen, expected.values, atol=1e-3, rtol=0)
+        assert_greedy(name, prompt, driver.replies[request_id])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -6,7 +6,7 @@ import torch
 from inferd.engine.execution.piecewise import PiecewiseTrunk
 from inferd.engine.limits import Limits
 from tests.support import tiny
-from tests.support.engines.engine import running
+from tests.support.engines.engine import assert_greedy, running
 
 LIMITS = Limits(32768, 256, max_batched_tokens=8448, max_drafts=0, launch_bound_tokens=4500)
 
@@ -47,8 +47,4 @@ def test_padding_of_nan_and_other_sizes_in_the_same_memory_change_no_answer(name
         driver.drain()
     assert len(set(sizes)) > 1
     for prompt, request_id in zip(prompts, ids, strict=True):
-        reply = driver.replies[request_id]
-        expected = tiny.logits(name, prompt + reply.tokens).log_softmax(-1)[len(prompt) - 1 : -1].max(-1)
-        assert reply.tokens == expected.indices.tolist()
-        chosen = torch.tensor([entry.chosen for entry in reply.logprobs])
-        torch.testing.assert_close(chosen, expected.values, atol=1e-3, rtol=0)
+        assert_greedy(name, prompt, driver.replies[request_id])

@@ -156,6 +156,22 @@ def test_split_keys_fit_the_slots_that_scratch_counts():
         assert len(work.pieces) >= wave // 2
 
 
+@pytest.mark.parametrize("length", range(768, 2048, 128))
+def test_a_chunk_after_a_long_history_keeps_the_card_busy_and_sees_each_key_once(length):
+    from inferd_kernels.attention.gpu.work import prefill_work
+
+    shape, card = AttentionShape(24, 4, 256, 1 / 16), Card()
+    tiles = tiling.prefill_tiling(shape, torch.bfloat16, card, length)
+    wave = tiles.wave(shape, card)
+    pieces = prefill_work(shape, tiles, wave, [blocks.Span(0, 1, 20_001, length - 1)], torch.device("cpu")).pieces
+    busy_keys, seen_keys = [0] * wave, {}
+    for first_row, rows, _, _, first_key, end_key, *_ in pieces.tolist():
+        busy_keys[busy_keys.index(min(busy_keys))] += end_key - first_key
+        seen_keys.setdefault(20_001 + (first_row + rows - 1) // shape.group, []).extend(range(first_key, end_key))
+    assert sum(busy_keys) >= 0.88 * wave * max(busy_keys)
+    assert all(sorted(keys) == list(range(last + 1)) for last, keys in seen_keys.items())
+
+
 def test_a_cache_of_another_shape_is_refused():
     cache, table = torch.zeros(1, 2, 2, 2, 64, 16), torch.zeros(2, 2, dtype=torch.int32)
     with pytest.raises(ValueError, match="contiguous pages"):

@@ -43,6 +43,11 @@ def test_prefill_of_unequal_sequences(shape, backend):
     check_prefill(shape, backend, [0, 1500, 64, 2001], [777, 1100, 1, 130])
 
 
+@pytest.mark.parametrize("length", [1279, 1535])
+def test_a_chunk_whose_last_wave_is_cut(length):
+    check_prefill(QWEN3_5, "triton", [9001], [length])
+
+
 @every_model
 def test_prefill_on_the_back_ends_chosen_for_this_card(shape):
     check_prefill(shape, "auto", [0, 8192], [130, 512], max_tokens=642)

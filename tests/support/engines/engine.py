@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 import pytest
+import torch
 
 from inferd.config import EngineConfig
 from inferd.engine.engine import Engine
@@ -119,6 +120,14 @@ class Driver:
 
         self.engine.worker.launch = lagging
         return self
+
+
+def assert_greedy(name, prompt, reply):
+    """Its tokens and their logprobs are transformers'."""
+    expected = tiny.logits(name, prompt + reply.tokens).log_softmax(-1)[len(prompt) - 1 : -1].max(-1)
+    assert reply.tokens == expected.indices.tolist()
+    chosen = torch.tensor([entry.chosen for entry in reply.logprobs])
+    torch.testing.assert_close(chosen, expected.values, atol=1e-3, rtol=0)
 
 
 def config_for(model, kvd=None, **settings):

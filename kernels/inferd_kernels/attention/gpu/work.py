@@ -5,6 +5,7 @@ head read it once. A tile is a run of rows; a piece is a tile with a range of ke
 of the step's keys becomes several pieces, whose partial results go to numbered slots and are then merged.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +25,8 @@ MERGE_FIELDS = tl.constexpr(4)
 
 _PIECE_PAGES = 2
 _MERGE_PAGES = 4  # A merge takes about as long as so many pages.
+_ALIKE = 1.25
+"""Tiles count as alike while the longest is at most so many times the mean."""
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _WAVE_PAGES = tl.constexpr(WAVE_PAGES)
 
@@ -70,27 +73,46 @@ def prefill_work(
             end_key = ((end_row if mutual else first_row + rows) - 1) // shape.group + shift + 1
             pages = (end_key - 1) // PAGE_TOKENS - first_key // PAGE_TOKENS + 1
             tiles.append((pages, first_row, rows, span.row, shift, first_key, end_key))
-    total = sum(tile[0] for tile in tiles)
-    target = wave * min(MAX_WAVES, max(1, total // (wave * WAVE_PAGES)))
+    tiles.sort(reverse=True)
 
     pieces, merges, slots = [], [], 0
-    for pages, first_row, rows, row, shift, first_key, end_key in tiles:
-        splits = min(pages * target // total, pages if eager else pages // _PIECE_PAGES)
-        if splits < 2 or (pages - pages // splits < _MERGE_PAGES and not eager):
+    for cuts, (pages, first_row, rows, row, shift, first_key, end_key) in zip(
+        _cuts([tile[0] for tile in tiles], wave, eager), tiles, strict=True
+    ):
+        if not cuts or (pages - cuts[0] < _MERGE_PAGES and not eager):
             pieces.append((first_row, rows, row, shift, first_key, end_key, -1, 0))
             continue
-        edges = [(first_key // PAGE_TOKENS + pages * i // splits) * PAGE_TOKENS for i in range(splits + 1)]
-        for i in range(splits):
-            pieces.append(
-                (first_row, rows, row, shift, max(first_key, edges[i]), min(end_key, edges[i + 1]), slots + i, 0)
-            )
-        merges.append((first_row, rows, slots, splits))
-        slots += splits
+        edges = [first_key, *((first_key // PAGE_TOKENS + cut) * PAGE_TOKENS for cut in cuts), end_key]
+        for slot, keys in enumerate(itertools.pairwise(edges), slots):
+            pieces.append((first_row, rows, row, shift, *keys, slot, 0))
+        merges.append((first_row, rows, slots, len(cuts) + 1))
+        slots += len(cuts) + 1
     pieces.sort(key=lambda piece: piece[4] - piece[5])  # The longest start first, so that the last wave is short.
     on_device = upload(np.concatenate((np.ravel(pieces), np.ravel(merges))), device)
     size = len(pieces) * PIECE_FIELDS.value
     lists = on_device[:size].view(-1, PIECE_FIELDS.value), on_device[size:].view(len(merges), MERGE_FIELDS.value)
     return Work(tiling, *lists, slots, tiling.rows, gaps=False, mutual=mutual)
+
+
+def _cuts(tiles: list[int], wave: int, eager: bool) -> list[list[int]]:
+    """For tiles of so many pages, in falling order: the pages at which each one's further pieces begin."""
+
+    def evenly(pages: int, pieces: int) -> list[int]:
+        pieces = min(pieces, pages if eager else pages // _PIECE_PAGES)
+        return [pages * index // pieces for index in range(1, pieces)]
+
+    total, last = sum(tiles), len(tiles) % wave
+    if 2 * len(tiles) <= wave or tiles[0] > _ALIKE * total / len(tiles):
+        target = wave * min(MAX_WAVES, max(1, total // (wave * WAVE_PAGES)))
+        return [evenly(pages, pages * target // total) for pages in tiles]
+    # The tiles are alike, as those of a chunk after a long history, so only those of the last wave need cutting.
+    whole: list[list[int]] = [[] for _ in tiles[last:]]
+    rest = tiles[len(whole) :]
+    if 2 * last <= wave:
+        return [*whole, *(evenly(pages, wave // last) for pages in rest)]
+    # Each gives a small piece to one of the multiprocessors that would idle, which takes so many in turn.
+    turns = -(-last // (wave - last))
+    return [*whole, *([pages - pages // (turns + 1)] if pages > turns else [] for pages in rest)]
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from inferd.models.cache_groups import AttentionGroup
 DEVICES = {"dense": (0.018, 72e-6, 7e-10), "experts": (0.005, 13e-6, 2.4e-10), "slow": (0.05, 600e-6, 5e-9)}
 
 
-def run(device, with_reply):
+def run(device, with_reply, long_steps_take=1.0):
     """The seconds of each step while three prompts of 32,000 tokens are computed."""
     weights_s, token_s, pair_s = DEVICES[device]
     random = Random(0)
@@ -31,13 +31,19 @@ def run(device, with_reply):
         chunks = batch.step.chunks if isinstance(batch.step, Prefill) else []
         compute_s = sum(len(c.tokens) * (token_s + pair_s * (c.start + len(c.tokens) / 2)) for c in chunks)
         seconds = max(weights_s, compute_s + 0.002) * random.uniform(0.98, 1.02)
+        seconds *= long_steps_take if sum(len(c.tokens) for c in chunks) >= 4096 else 1
         entries = batch.entries
         tokens = [[1] * entry.samples for entry in entries]
         scheduler.commit(StepResult(tokens, [True] * len(entries), [[] for _ in entries], seconds=seconds))
-        assert not with_reply or any(entry.seq.request.id == 0 for entry in entries)
+        assert not replying or any(entry.seq.request.id == 0 for entry in entries)
         return seconds
 
-    if with_reply:
+    replying = False
+    if long_steps_take != 1:
+        add(4, 32_000, 1)
+        while not scheduler.is_idle:
+            step()
+    if replying := with_reply:
         add(0, 40, 30_000)
         step(), step()
     for id in (1, 2, 3):
@@ -55,6 +61,10 @@ def test_a_reply_waits_no_longer_than_its_gap_and_prompts_use_most_of_it(device)
     assert max(times) <= gap_s
     assert sorted(times)[len(times) // 2] >= 0.6 * gap_s
     assert sum(times) <= 1.05 * sum(alone)
+
+
+def test_earlier_long_steps_with_faster_kernels_do_not_lengthen_the_gap():
+    assert max(run("dense", True, long_steps_take=0.8)) <= 0.15
 
 
 def test_prompts_alone_take_whole_steps():
