@@ -1,6 +1,7 @@
-"""Streaming slices of a checkpoint's tensors to a device, through a few small buffers."""
+"""Finds and checks the tensors that a model asks for, and cuts this rank's slices of them into pieces to read."""
 
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -8,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from queue import SimpleQueue
 from threading import Event
 from typing import Self
 
@@ -19,12 +19,11 @@ from inferd.models.shard import Shard
 from inferd.weights.digests import sha256
 from inferd.weights.files import WeightFiles
 from inferd.weights.names import canonical, part_of
-from inferd.weights.safetensors_file import DTYPES, Entry, SafetensorsFile
+from inferd.weights.page_cache import LayerPrefetcher
+from inferd.weights.safetensors_file import DTYPES, Entry, SafetensorsFile, Span
+from inferd.weights.staging import PIECE_BYTES, READ_THREADS, Piece, Staging, piece_bytes
 from inferd.weights.tensors import Stored
 
-# One reader reaches neither a fast disk's speed nor the page cache's.
-READ_THREADS = 8
-PIECE_BYTES = 8 << 20
 MAX_EXPERTS = 4096
 _CONVERTIBLE = {torch.float32, torch.float16, torch.bfloat16}
 _REDUNDANT = re.compile(
@@ -59,15 +58,16 @@ class Checkpoint:
                 stack.callback(file.close)
                 for entry in file.entries():
                     self._add(entry)
-            self._readers = stack.enter_context(ThreadPoolExecutor(READ_THREADS, "read"))
+            # Several ranks keep the disk busy between them, and a machine may need only its own ranks' rows.
+            self._prefetcher = LayerPrefetcher(self._entries if shard.size == 1 else {})
+            stack.callback(self._prefetcher.close)
             hashers = stack.enter_context(ThreadPoolExecutor(len(os.sched_getaffinity(0)), "hash"))
             cancelled = Event()
             stack.callback(cancelled.set)
             own = self._files[shard.rank : len(files.identifying) : shard.size]
             self._hashes = [hashers.submit(sha256, file, cancelled) for file in own]
-            self._buffers: SimpleQueue[torch.Tensor] = SimpleQueue()
-            for _ in range(READ_THREADS):
-                self._buffers.put(torch.empty(PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda"))
+            self._staging = Staging(device)
+            stack.callback(self._staging.close)
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -103,21 +103,17 @@ class Checkpoint:
             if copy_of is None or _are_equal(self._entries[name], self._entries.get(canonical(f"{copy_of}.{leaf}"))):
                 self._used.add(name)
 
-    def read(self, stored: Stored) -> torch.Tensor:
+    def read(self, stored: Stored, out: torch.Tensor | None = None) -> torch.Tensor:
         names = [stored.name.format(expert) for expert in range(stored.experts)] or [stored.name]
+        self._prefetcher.note_read(canonical(names[0]))
         entries = [self._entry(name, stored) for name in names]
         self._used.update(map(canonical, names))
-        result = torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
+        if out is None:
+            out = torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
         height, width = math.prod(entries[0].shape[:1]), math.prod(entries[0].shape[1:])
         rows, columns = stored.rows or [range(height)], stored.columns or range(width)
-        reads = [
-            self._readers.submit(self._read_piece, entry, piece, columns, target)
-            for entry, matrix in zip(entries, result.view(len(entries), -1, len(columns)), strict=True)
-            for piece, target in _pieces(entry, rows, matrix)
-        ]
-        for read in reads:
-            read.result()
-        return result
+        self._staging.carry(_pieces(entries, rows, columns, out.view(len(entries), -1, len(columns))))
+        return out
 
     def digest(self) -> str:
         of_ranks = self._shard.gather_objects([future.result() for future in self._hashes])
@@ -162,18 +158,6 @@ class Checkpoint:
             raise StartupError(f"{where} has rows of {_row_bytes(entry):,} bytes, and the limit is {PIECE_BYTES:,}")
         return entry
 
-    def _read_piece(self, entry: Entry, rows: range, columns: range, target: torch.Tensor) -> None:
-        buffer = self._buffers.get()
-        try:
-            piece = buffer[: len(rows) * _row_bytes(entry)]
-            # Whole rows even for a few columns: the disk reads whole pages anyway, and the ranks share them.
-            entry.file.read_into(piece.numpy().data, entry.offset_bytes + rows.start * _row_bytes(entry))
-            values = piece.view(DTYPES[entry.dtype]).view(len(rows), -1)
-            with torch.inference_mode(target.is_inference()):  # Threads do not inherit the caller's mode.
-                target.copy_(values.to(self.device)[:, columns.start : columns.stop])
-        finally:
-            self._buffers.put(buffer)
-
 
 def _values(entry: Entry) -> Iterator[torch.Tensor]:
     """A tensor's values, in flat pieces of one length whatever their type."""
@@ -199,14 +183,29 @@ def _row_bytes(entry: Entry) -> int:
     return math.prod(entry.shape[1:]) * DTYPES[entry.dtype].itemsize
 
 
-def _pieces(entry: Entry, rows: Sequence[range], matrix: torch.Tensor) -> Iterator[tuple[range, torch.Tensor]]:
-    """Runs of stored rows that fit a buffer, each with the rows of `matrix` that it fills."""
-    step, done = PIECE_BYTES // _row_bytes(entry), 0
-    for run in rows:
-        for start in range(0, len(run), step):
-            piece = run[start : start + step]
-            yield piece, matrix[done : done + len(piece)]
-            done += len(piece)
+def _span(entry: Entry, rows: range) -> Span:
+    """Whole rows even for a few columns: the disk reads whole pages anyway, and the ranks share them."""
+    row_bytes = _row_bytes(entry)
+    return Span(entry.file, entry.offset_bytes + rows.start * row_bytes, len(rows) * row_bytes)
+
+
+def _pieces(entries: Sequence[Entry], rows: Sequence[range], columns: range, out: torch.Tensor) -> Iterator[Piece]:
+    """`out` has a matrix for each entry. Large matrices are cut, and small ones share a piece and so a copy."""
+    first, height = 0, out.shape[1]
+    for type_name, group in itertools.groupby(entries, lambda entry: entry.dtype):
+        alike, dtype = list(group), DTYPES[type_name]
+        row_bytes = _row_bytes(alike[0])
+        step = max(1, piece_bytes(len(alike) * height * row_bytes) // row_bytes)
+        matrices, first = out[first : first + len(alike)], first + len(alike)
+        if count := min(step // height, -(-len(alike) // READ_THREADS)):
+            for start in range(0, len(alike), count):
+                spans = [_span(entry, run) for entry in alike[start : start + count] for run in rows]
+                yield Piece(spans, dtype, columns, matrices[start : start + count])
+            continue
+        cuts = [run[start : start + step] for run in rows for start in range(0, len(run), step)]
+        for entry, matrix in zip(alike, matrices, strict=True):
+            for cut, target in zip(cuts, matrix.split([*map(len, cuts)]), strict=True):
+                yield Piece([_span(entry, cut)], dtype, columns, target)
 
 
 def _as_separate_tensors(entry: Entry) -> Iterator[tuple[str, Entry]]:

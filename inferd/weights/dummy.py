@@ -16,7 +16,10 @@ class DummyTensors:
         self.device = device
         self._generator = torch.Generator(device if device.type == "cuda" else "cpu")
 
-    def read(self, stored: Stored) -> torch.Tensor:
+    def read(self, stored: Stored, out: torch.Tensor | None = None) -> torch.Tensor:
+        return self._make(stored) if out is None else out.copy_(self._make(stored))
+
+    def _make(self, stored: Stored) -> torch.Tensor:
         if self.device.type == "meta":
             return torch.empty(stored.local_shape, dtype=stored.dtype, device=self.device)
         # Every rank makes the whole tensor, since a generator cannot skip to a slice's values.

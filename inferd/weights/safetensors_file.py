@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import torch
@@ -40,6 +40,16 @@ class Entry:
     dtype: str
     shape: tuple[int, ...]
     offset_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+class Span(NamedTuple):
+    file: "SafetensorsFile"
+    offset_bytes: int
+    size_bytes: int
 
 
 class SafetensorsFile:
@@ -92,6 +102,11 @@ class SafetensorsFile:
             if not count:
                 raise self._truncated(offset_bytes + len(buffer))
             done += count
+
+    def cache(self, offset_bytes: int, size_bytes: int) -> None:
+        """Reads into the page cache, without a copy. `posix_fadvise` would stop at the device's read-ahead limit."""
+        with open(os.devnull, "wb", buffering=0) as nowhere:
+            os.sendfile(nowhere.fileno(), self._file.fileno(), offset_bytes, size_bytes)
 
     def current_status(self) -> os.stat_result:
         return os.fstat(self._file.fileno())

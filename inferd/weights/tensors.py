@@ -47,8 +47,8 @@ class Stored:
 class Tensors(Protocol):
     device: torch.device
 
-    def read(self, stored: Stored) -> torch.Tensor:
-        """A new contiguous tensor on the device. Raises StartupError if it is missing or not as described."""
+    def read(self, stored: Stored, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Fills `out`, or else a new contiguous tensor. Raises StartupError if it is missing or not as described."""
 
     def has(self, name: str) -> bool:
         """Whether a tensor that writers may leave out is stored; for experts, the first one's. Dummies have none."""

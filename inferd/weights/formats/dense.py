@@ -6,21 +6,26 @@ from dataclasses import dataclass
 import torch
 
 from inferd.weights.formats.base import Matrix
+from inferd.weights.formats.packed import leading_shape
 from inferd.weights.tensors import Stored, Tensors, normal
 from inferd_kernels.matmul import Dense
 
 
-def read_dense(tensors: Tensors, matrix: Matrix, dtype: torch.dtype) -> torch.Tensor:
+def read_dense(tensors: Tensors, matrix: Matrix, dtype: torch.dtype, out: torch.Tensor | None = None) -> torch.Tensor:
     name, shape = f"{matrix.name}.weight", (matrix.outputs, matrix.inputs)
     fill = normal(matrix.dummy_std)
-    return tensors.read(Stored(name, shape, dtype, fill, matrix.rows, matrix.columns, matrix.experts))
+    return tensors.read(Stored(name, shape, dtype, fill, matrix.rows, matrix.columns, matrix.experts), out)
 
 
 @dataclass(frozen=True)
 class DenseFormat:
     def load(self, tensors: Tensors, matrices: Sequence[Matrix], dtype: torch.dtype) -> Dense:
-        parts = [read_dense(tensors, matrix, dtype) for matrix in matrices]
-        return Dense(torch.cat(parts, dim=-2) if len(parts) > 1 else parts[0])
+        if len(matrices) == 1:
+            return Dense(read_dense(tensors, matrices[0], dtype))
+        fused = torch.empty(*leading_shape(matrices), len(matrices[0].columns), dtype=dtype, device=tensors.device)
+        for matrix, part in zip(matrices, fused.split([m.local_outputs for m in matrices], dim=-2), strict=True):
+            read_dense(tensors, matrix, dtype, part)
+        return Dense(fused)
 
     def size_bytes(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> int:
         return dtype.itemsize * sum(max(1, m.experts) * m.local_outputs * len(m.columns) for m in matrices)

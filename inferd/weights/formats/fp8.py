@@ -117,9 +117,7 @@ def _read_values(values: Tensor, tensors: Tensors, matrix: Matrix, rows: range) 
         random_bits(tensor, generator).bitwise_and_(0xBF)
 
     shape = (matrix.outputs, matrix.inputs)
-    values.copy_(
-        tensors.read(Stored(f"{matrix.name}.weight", shape, _E4M3, fill, [rows], matrix.columns, matrix.experts))
-    )
+    tensors.read(Stored(f"{matrix.name}.weight", shape, _E4M3, fill, [rows], matrix.columns, matrix.experts), values)
 
 
 def _read_scales(tensors: Tensors, matrix: Matrix, shape: tuple[int, int], rows: range, columns: range) -> Tensor:

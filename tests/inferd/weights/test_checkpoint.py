@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
-from inferd.weights import checkpoint as checkpoint_module
+from inferd.weights import staging
 from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.files import WeightFiles
 from inferd.weights.safetensors_file import SafetensorsFile
@@ -44,7 +45,7 @@ def index_of(folder, files):
 def test_a_rank_reads_only_its_rows_in_pieces_that_fit_a_buffer(device, tmp_path, monkeypatch):
     values = torch.randn(100, 40).bfloat16()
     save_file({"w": values}, tmp_path / "file")
-    monkeypatch.setattr(checkpoint_module, "PIECE_BYTES", 7 * 80)
+    monkeypatch.setattr(staging, "PIECE_BYTES", 7 * 80)
     sizes, read_into = [], SafetensorsFile.read_into
     stored = Stored("w", (100, 40), torch.float32, normal(1), [range(60, 90), range(3, 5)], range(8, 24))
     # The other rank hashes this file.
@@ -55,6 +56,52 @@ def test_a_rank_reads_only_its_rows_in_pieces_that_fit_a_buffer(device, tmp_path
         monkeypatch.setattr(SafetensorsFile, "read_into", lambda *args: sizes.append(len(args[1])) or read_into(*args))
         assert torch.equal(tensors.read(stored).cpu(), torch.cat([values[60:90], values[3:5]])[:, 8:24].float())
     assert (sum(sizes), max(sizes)) == (32 * 80, 7 * 80)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("piece_rows", [1, 5, 9, 30, 1000])
+@pytest.mark.parametrize("columns", [None, range(2, 6)])
+def test_experts_of_mixed_types_fill_their_part_of_a_stack_and_no_more(
+    device, piece_rows, columns, tmp_path, monkeypatch
+):
+    values = torch.randn(40, 12, 8).bfloat16()
+    save_file({f"{n}.w": v.float() if n in (3, 20, 21) else v for n, v in enumerate(values)}, tmp_path / "file")
+    monkeypatch.setattr(staging, "PIECE_BYTES", piece_rows * 32)
+    stored = Stored("{}.w", (12, 8), torch.bfloat16, normal(1), [range(5, 12), range(2)], columns, experts=40)
+    wanted = torch.cat([values[:, 5:], values[:, :2]], 1)[..., columns or range(8)]
+    stack = torch.zeros(40, 11, wanted.shape[-1], dtype=torch.bfloat16, device=device)
+    with Checkpoint(WeightFiles([tmp_path / "file"]), torch.device(device), Shard()) as tensors:
+        assert torch.equal(tensors.read(stored).cpu(), wanted)
+        tensors.read(stored, stack[:, 1:10])
+    assert torch.equal(stack.cpu(), torch.nn.functional.pad(wanted, (0, 0, 1, 1)))
+
+
+@pytest.mark.gpu
+def test_a_read_does_not_wait_for_a_busy_gpu_but_a_buffer_waits_for_its_copy(tmp_path, monkeypatch):
+    small, large = torch.randn(4, 256), torch.randn(2000, 256)
+    save_file({"small": small, "large": large}, tmp_path / "file")
+    monkeypatch.setattr(staging, "PIECE_BYTES", 4096)
+    stored = [Stored(name, (rows, 256), torch.float32, normal(1)) for name, rows in (("small", 4), ("large", 2000))]
+    with Checkpoint(WeightFiles([tmp_path / "file"]), torch.device("cuda"), Shard()) as tensors:
+        tensors.read(stored[1])  # The first allocations and launches may wait for the GPU.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2 * 10**9)
+        first = tensors.read(stored[0])
+        assert not torch.cuda.current_stream().query()
+        second = tensors.read(stored[1])
+        assert torch.equal(first.cpu(), small) and torch.equal(second.cpu(), large)
+
+
+def test_a_layer_and_the_next_are_read_ahead_once_and_nothing_else_is(tmp_path, monkeypatch):
+    names = ["lm_head.weight", *(f"model.layers.{layer}.{leaf}" for layer in (0, 1, 2, 10) for leaf in "ab")]
+    save_file({name: torch.full((64,), n, dtype=torch.uint8) for n, name in enumerate(names)}, tmp_path / "file")
+    runs, cache = SimpleQueue(), SafetensorsFile.cache
+    monkeypatch.setattr(SafetensorsFile, "cache", lambda *args: cache(*args) or runs.put(args[0].read(*args[1:])))
+    with Checkpoint(WeightFiles([tmp_path / "file"]), CPU, Shard()) as tensors:
+        for name in names[:4]:
+            tensors.read(Stored(name, (64,), torch.uint8, normal(1)))
+        read = sorted(runs.get(timeout=30) for _ in range(3))
+    assert runs.empty() and read == [bytes([n] * 64 + [n + 1] * 64) for n in (1, 3, 5)]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from inferd.config import EngineConfig
 from inferd.engine.planning import describe
 from inferd.errors import StartupError
 from inferd.models.shard import Shard
-from inferd.weights.checkpoint import Checkpoint
 from inferd.weights.safetensors_file import DTYPES
 from tests.support import tiny
 from tests.support.model_driver import source_of
@@ -80,7 +79,8 @@ def test_the_real_header_of_gemma_4_e2b_loads(tmp_path, monkeypatch):
         text = json.dumps(header).encode()
         file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
     (tmp_path / "config.json").write_bytes(published("google--gemma-4-E2B-it/config.json").read_bytes())
-    monkeypatch.setattr(Checkpoint, "_read_piece", lambda *_: None)
+    monkeypatch.setattr("inferd.weights.staging.Staging.carry", lambda *_: None)
+    monkeypatch.setattr("inferd.weights.safetensors_file.SafetensorsFile.cache", lambda *_: None)
     monkeypatch.setattr("inferd.weights.checkpoint.sha256", lambda *_: "")
     source = source_of(tmp_path, "cuda")
     planned = source.weight_bytes(1)
