@@ -3,7 +3,8 @@
     python -m benchmarks.serving restart tiers neighbours chats [--json FILE]
 
 restart     a prompt cold, and again after inferd was killed; copies beside a pinned copy; decode beside its floor
-tiers       the first token by prompt length, recomputed, from each tier, and with the engine's own choice for the disk
+tiers       the first token by prompt length, recomputed and from each tier; for the disk, an engine that chooses takes
+            turns with one that always loads. The two need 125 GB, or half of that with --layers 32
 neighbours  another request's time between tokens, with and without large restores beside it
 chats       chats whose working set is 4 times the GPU's cache, with and without kvd
 """
@@ -11,10 +12,11 @@ chats       chats whose working set is 4 times the GPU's cache, with and without
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import itertools
 import json
 import math
+import mmap
+import os
 import random
 import signal
 import statistics
@@ -23,27 +25,28 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks import shapes
-from inferd.bench import first_token
-from inferd.bench.client import Endpoint
+from inferd.bench.client import Endpoint, Timing
+from inferd.bench.first_token import push_below_ram
 from inferd.bench.launch import ServerProcess
 
 SHAPE = "Qwen3.5-27B"
 VOCAB_SIZE = shapes.SHAPES[SHAPE]["text_config"]["vocab_size"]
 PROMPT_TOKENS = 32_768
-LENGTHS, REPEATS = [1024, 4096, 16_384], 3
 TOKEN_BYTES, SNAPSHOT_BYTES = 65_536, 153_944_064
 CHAT_TOKENS, TURN_TOKENS, REPLY_TOKENS, CONCURRENCY = 16_384, 128, 32, 3
 CACHE_BYTES = CONCURRENCY * (CHAT_TOKENS + 1024) * TOKEN_BYTES + 7 * SNAPSHOT_BYTES
 """Enough for the chats that run at once, with their states."""
+_PLAIN_THREADS, _PLAIN_PIECE_BYTES = 8, 4 << 20
 Figures = dict[str, Any]
 
 
-def text(tokens: int) -> list[int]:
-    return random.choices(range(VOCAB_SIZE), k=tokens)
+def text(tokens: int, vocab_size: int = VOCAB_SIZE) -> list[int]:
+    return random.choices(range(vocab_size), k=tokens)
 
 
 @contextlib.contextmanager
@@ -152,24 +155,99 @@ async def chats(endpoint: Endpoint, later_turns: int) -> Figures:
     }
 
 
-async def choices(endpoint: Endpoint, kvd: Path, always: list[first_token.FirstToken]) -> list[Figures]:
-    """A hit on disk where the engine chooses, beside the better of a recompute and an engine that always loads."""
-    rows = await first_token.measure(endpoint, LENGTHS, REPEATS, VOCAB_SIZE, kvd)
-    recomputed_ms = {row.prompt_tokens: row.first_token_ms for row in rows if row.tier == "recompute"}
-    loaded_ms = {row.prompt_tokens: row.first_token_ms for row in always if row.tier == "disk"}
-    return [
-        {
-            "prompt_tokens": (tokens := row.prompt_tokens),
-            "way": row.tier,
-            "first_token_ms": row.first_token_ms,
-            "recomputed_ms": recomputed_ms[tokens],
-            "always_loaded_ms": loaded_ms.get(tokens),
-            "later_than_the_better": row.first_token_ms / min(recomputed_ms[tokens], loaded_ms.get(tokens, math.inf))
-            - 1,
+def gpu_name() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+
+
+def plain_disk_rate(path: Path) -> float:
+    """Direct reads of the disk tier's own file, up to a gigabyte of the part that has been written."""
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
+        starts = range(0, min(1 << 30, path.stat().st_size * 3 // 4), _PLAIN_PIECE_BYTES)
+        buffers = [
+            mmap.mmap(-1, _PLAIN_PIECE_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE) for _ in range(_PLAIN_THREADS)
+        ]
+
+        def read(thread: int) -> int:
+            return sum(os.preadv(file.fileno(), [buffers[thread]], start) for start in starts[thread::_PLAIN_THREADS])
+
+        with ThreadPoolExecutor(_PLAIN_THREADS) as threads:
+            start_s = time.perf_counter()
+            return sum(threads.map(read, range(_PLAIN_THREADS))) / (time.perf_counter() - start_s)
+
+
+class Tiers:
+    """Both engines load the same objects from the disk, one right after the other, in an order that alternates."""
+
+    def __init__(self, choosing: Endpoint, always: Endpoint, kvd: Path, vocab_size: int) -> None:
+        self._choosing, self._always, self._kvd, self._vocab_size = choosing, always, kvd, vocab_size
+        self._timings: dict[tuple[int, str], list[Timing]] = {}
+
+    async def warm_up(self, tokens: int) -> None:
+        for endpoint in (self._choosing, self._always):
+            prompt = text(tokens, self._vocab_size)
+            for _ in range(2):
+                await endpoint.reset_prefix_cache()
+                await endpoint.complete(prompt, 2)
+
+    async def round(self, tokens: int, chooses_first: bool) -> None:
+        prompt = text(tokens, self._vocab_size)
+
+        async def ask(way: str, endpoint: Endpoint = self._choosing) -> None:
+            timing = await endpoint.complete(prompt, 2)  # A reply's last token waits for its stores.
+            assert way == "chosen" or set(timing.cached_by_tier) == {way} - {"recompute"}, (way, timing.cached_by_tier)
+            self._timings.setdefault((tokens, way), []).append(timing)
+
+        await ask("recompute")
+        await ask("gpu")
+        await self._choosing.reset_prefix_cache()
+        await ask("ram")
+        turns = [("chosen", self._choosing), ("disk", self._always)][:: 1 if chooses_first else -1]
+        for way, endpoint in turns + turns[::-1]:
+            await push_below_ram(endpoint, self._kvd)
+            await ask(way, endpoint)
+
+    def first_tokens(self) -> list[Figures]:
+        return [
+            {
+                "prompt_tokens": tokens,
+                "tier": way,
+                "first_token_ms": self._median_ms(tokens, way),
+                "each_ms": [round(1e3 * timing.first_token_s) for timing in timings],
+            }
+            for (tokens, way), timings in sorted(self._timings.items())
+        ]
+
+    def choice(self, tokens: int) -> Figures:
+        chosen = self._timings[tokens, "chosen"]
+        better_ms = min(self._median_ms(tokens, "recompute"), self._median_ms(tokens, "disk"))
+        return {
+            "prompt_tokens": tokens,
+            "loaded": f"{sum(bool(timing.cached_tokens) for timing in chosen)} of {len(chosen)}",
+            "later_than_the_better": self._median_ms(tokens, "chosen") / better_ms - 1,
+            "first_later_than_the_better": 1e3 * chosen[0].first_token_s / better_ms - 1,
         }
-        for row in rows
-        if row.tier in ("disk", "declined")
-    ]
+
+    def _median_ms(self, tokens: int, way: str) -> float:
+        return 1e3 * statistics.median(timing.first_token_s for timing in self._timings[tokens, way])
+
+
+async def tiers(model: Path, kvd: Path, disk: Path, flags: argparse.Namespace, figures: Figures) -> None:
+    """The first request that meets the disk has the middle length, where the choice is hardest."""
+    config = json.loads((model / "config.json").read_text())
+    lengths = sorted(map(int, flags.lengths.split(",")))
+    middle = lengths[len(lengths) // 2]
+    async with server(model, kvd, figures) as choosing, server(model, kvd, figures, "--always-load-hits") as always:
+        bench, rates = Tiers(choosing, always, kvd, config.get("text_config", config)["vocab_size"]), []
+        await bench.warm_up(lengths[0])
+        for number in range(flags.rounds):
+            for tokens in sorted(lengths, key=lambda tokens: tokens != middle):
+                await bench.round(tokens, chooses_first=number % 2 == 0)
+            rates.append(plain_disk_rate(disk / "kvd-data-0000") / 1e9)
+    figures["first_token"] = bench.first_tokens()
+    figures["first_token_by_choice"] = [bench.choice(tokens) for tokens in lengths]
+    figures["plain_disk_gb_s"] = rates
 
 
 async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) -> None:
@@ -179,7 +257,7 @@ async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) ->
     if "restart" in parts:
         async with server(model, kvd, figures) as endpoint:
             cold = await endpoint.complete(prompt, 48)
-    async with server(model, kvd, figures, "--always-load-hits") as endpoint:
+    async with server(model, kvd, figures) as endpoint:
         if "restart" in parts:
             restored = await endpoint.complete(prompt, 48)
             assert (cold.cached_tokens, restored.cached_by_tier) == (0, {"ram": PROMPT_TOKENS - 64})
@@ -192,16 +270,10 @@ async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) ->
                 "times_sooner": cold.first_token_s / restored.first_token_s,
                 "decode_share_of_floor": figures["decode_floor_ms"] / (1e3 * restored.inter_token_s),
             }
-        if "tiers" in parts:
-            rows = await first_token.measure(endpoint, LENGTHS, REPEATS, VOCAB_SIZE, kvd)
-            figures["first_token"] = [dataclasses.asdict(row) for row in rows]
         if "neighbours" in parts:
             figures |= await neighbours(endpoint)
         if "chats" in parts:
             figures["with_kvd"] = with_kvd = await chats(endpoint, 10 * CONCURRENCY)
-    if "tiers" in parts:
-        async with server(model, kvd, figures) as endpoint:
-            figures["first_token_by_choice"] = await choices(endpoint, kvd, rows)
     if "chats" in parts:
         async with server(model, None, figures) as endpoint:
             figures["without_kvd"] = without = await chats(endpoint, 3 * CONCURRENCY)
@@ -214,15 +286,24 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["restart", "tiers", "neighbours", "chats"])
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--disk", default="/var/tmp", help="where the disk tier of `tiers` goes")
+    parser.add_argument("--lengths", default="1024,4096,16384", help="of the prompts of `tiers`")
+    parser.add_argument("--rounds", type=int, default=3, help="of `tiers`, each with two turns for each engine")
+    parser.add_argument("--layers", type=int, help="for `tiers`, only the shape's first layers")
+    parser.add_argument("--model", type=Path, help="for `tiers`, a folder with a config.json in place of the shape")
     arguments = parser.parse_args()
     figures: Figures = {}
     with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
-        disk = ["--disk", f"{folder}/disk", "--disk-size", "32G"] if "tiers" in arguments.parts else []
-        with daemon("--ram", "32G" if "chats" in arguments.parts else "12G", *disk) as kvd:
-            try:
-                asyncio.run(measure(arguments.parts, shapes.write(SHAPE, f"{folder}/model"), kvd, figures))
-            finally:
-                print(json.dumps(figures, indent=1))
+        try:
+            if parts := [part for part in arguments.parts if part != "tiers"]:
+                with daemon("--ram", "32G" if "chats" in parts else "12G") as kvd:
+                    asyncio.run(measure(parts, shapes.write(SHAPE, f"{folder}/model"), kvd, figures))
+            if "tiers" in arguments.parts:
+                model = arguments.model or shapes.write(SHAPE, f"{folder}/model", arguments.layers)
+                with daemon("--ram", "4G", "--disk", f"{folder}/disk", "--disk-size", "32G") as kvd:
+                    asyncio.run(tiers(model, kvd, Path(folder, "disk"), arguments, figures))
+                figures.setdefault("gpu", gpu_name())
+        finally:
+            print(json.dumps(figures, indent=1))
     if arguments.json:
         arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
 
