@@ -120,6 +120,26 @@ def _spans(buffers: Sequence[Any], *, writable: bool) -> np.ndarray:
     return np.array([(view.ctypes.data, view.size) for view in views], np.int64).reshape(-1, 2)
 
 
+def stretch_sums(
+    key: bytes, generation: int, parts: int, part_bytes: int, start: int, pieces: Sequence[Any]
+) -> np.ndarray:
+    """What a stretch of an object, from its byte `start` on, adds to each part's checksum.
+
+    A part's seed counts with its first byte, so the sums of all stretches add up to `object_checksums`.
+    """
+    sums = np.zeros(parts, np.uint64)
+    key_low, key_high = np.frombuffer(key, "<u8")
+    for address, size_bytes in _spans(pieces, writable=False).tolist():
+        while size_bytes:
+            part, offset_bytes = divmod(start, part_bytes)
+            length = min(size_bytes, part_bytes - offset_bytes)
+            seed = np.uint64(part_seed(key_low, key_high, np.uint64(generation), part, part_bytes))
+            total = sum_range(address, length, seed, offset_bytes) + (0 if offset_bytes else int(seed))
+            sums[part] = (int(sums[part]) + total) % 2**64
+            address, size_bytes, start = address + length, size_bytes - length, start + length
+    return sums
+
+
 def object_checksums(
     key: bytes, generation: int, parts: int, pieces: Sequence[Any], copy_to: Sequence[Any] = ()
 ) -> np.ndarray:

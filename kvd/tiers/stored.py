@@ -2,12 +2,14 @@
 
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
-from shm.checksum import ALGORITHM, object_checksums
+from kvd.tiers.workers import Steps, side_by_side
+from shm.checksum import ALGORITHM, object_checksums, stretch_sums
 from shm.headers import GroupInfo, Header
 
 FRAME_BYTES = 4 << 20
@@ -15,6 +17,7 @@ MAX_HEAD_BYTES = 8192
 
 _MAGIC = b"kvo1"
 _PREFIX = struct.Struct("<4sII")  # magic, the body's length, its CRC-32
+_MISMATCH = "it does not match its checksums"
 
 
 class Damaged(Exception):
@@ -78,7 +81,7 @@ def window(buffers: Sequence[memoryview], start: int, stop: int) -> list[memoryv
 
 def is_intact(header: Header, buffers: Sequence[memoryview]) -> bool:
     group = header.group
-    if header.algorithm != ALGORITHM or group.object_bytes % (8 * group.parts):
+    if not _can_check(header):
         return False
     sums = object_checksums(header.key, header.generation, group.parts, window(buffers, 0, group.object_bytes))
     return sums.tobytes() == header.checksums
@@ -88,5 +91,29 @@ def verified(head: Head, group: GroupInfo, buffers: Sequence[memoryview]) -> Hea
     """The header of an object that was read into `buffers`, with the generation and checksums that its writer gave."""
     header = msgspec.structs.replace(head.header, group=group)
     if not is_intact(header, buffers):
-        raise Damaged("it does not match its checksums")
+        raise Damaged(_MISMATCH)
     return header
+
+
+def read_verified(
+    head: Head, group: GroupInfo, buffers: Sequence[memoryview], reads: Iterable[tuple[tuple[int, int], Steps[None]]]
+) -> Steps[Header]:
+    """Like `verified`, after `reads` have each filled a span of the buffers. One is checked while others are read."""
+    header, sums = msgspec.structs.replace(head.header, group=group), []
+    if not _can_check(header):
+        raise Damaged(_MISMATCH)
+    part_bytes = group.object_bytes // group.parts
+
+    def checked(start: int, stop: int, read: Steps[None]) -> Steps[None]:
+        yield from read
+        pieces = window(buffers, start, min(stop, group.object_bytes))
+        sums.append(stretch_sums(header.key, header.generation, group.parts, part_bytes, start, pieces))
+
+    yield from side_by_side([checked(*span, read) for span, read in reads])
+    if np.sum(sums, axis=0, dtype=np.uint64).tobytes() != header.checksums:
+        raise Damaged(_MISMATCH)
+    return header
+
+
+def _can_check(header: Header) -> bool:
+    return header.algorithm == ALGORITHM and not header.group.object_bytes % (8 * header.group.parts)

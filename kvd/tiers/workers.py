@@ -12,7 +12,7 @@ Steps = Generator[None, None, T]
 """Work that yields after each bounded piece of I/O. There it shows progress, gives way to reads and can be stopped."""
 
 GIVE_WAY_S = 0.1  # the longest that one piece of a write waits for reads, so that they cannot starve it
-_SIDE_BY_SIDE = 4
+SIDE_BY_SIDE = 4
 
 
 class Lane(enum.Enum):
@@ -26,30 +26,38 @@ class Abandoned(Exception):
 
 
 def side_by_side(tasks: Sequence[Steps[None]]) -> Steps[None]:
-    """Runs short tasks a few at a time, so that one large object can use several cores. None outlives a step."""
+    """Runs short tasks on a few threads, so that one large object can use several cores.
+
+    A step is one task of the caller's own. The other threads go on between steps, but none outlives the last.
+    """
+    waiting = deque(tasks)
     errors: list[Exception] = []
 
-    def run(task: Steps[None]) -> None:
-        try:
-            for _ in task:
-                pass
-        except Exception as error:
-            errors.append(error.with_traceback(None))
+    def run() -> Steps[None]:
+        while not errors:
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                for _ in task:
+                    pass
+            except Exception as error:
+                errors.append(error.with_traceback(None))
+            yield
 
-    for start in range(0, len(tasks), _SIDE_BY_SIDE):
-        own, *others = tasks[start : start + _SIDE_BY_SIDE]
-        threads = []
-        try:
-            for task in others:
-                (thread := threading.Thread(target=run, args=(task,), daemon=True)).start()
-                threads.append(thread)
-            run(own)
-        finally:
-            for thread in threads:
-                thread.join()
-        if errors:
-            raise errors.pop(0)
-        yield
+    threads = []
+    try:
+        for _ in tasks[1:SIDE_BY_SIDE]:
+            (thread := threading.Thread(target=list, args=(run(),), daemon=True)).start()
+            threads.append(thread)
+        yield from run()
+    finally:
+        waiting.clear()
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors.pop(0)
 
 
 @dataclass(eq=False)

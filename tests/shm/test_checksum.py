@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shm.checksum import object_checksums
+from shm.checksum import object_checksums, stretch_sums
 
 KEY = bytes(range(16))
 MASK = 2**64 - 1
@@ -25,6 +25,20 @@ def by_the_book(key, generation, part, data):
         seed = mix(seed ^ field) + STEP & MASK
     words = np.frombuffer(data, "<u8").tolist()
     return seed + sum(mix(word ^ (seed + index * STEP & MASK)) for index, word in enumerate(words)) & MASK
+
+
+@pytest.mark.parametrize("parts", [1, 3, 12])
+def test_the_sums_of_stretches_that_are_cut_anywhere_add_up_to_the_checksums(parts):
+    rng = np.random.default_rng(parts)
+    data, part_bytes = rng.bytes(480), 480 // parts
+    expected = [by_the_book(KEY, MASK, part, data[part * part_bytes :][:part_bytes]) for part in range(parts)]
+    for _ in range(20):
+        cuts = [0, *sorted(8 * rng.integers(0, 61, 4)), 480]
+        sums = [
+            stretch_sums(KEY, MASK, parts, part_bytes, int(a), [data[a:b][:16], data[a:b][16:]])
+            for a, b in itertools.pairwise(cuts)
+        ]
+        assert np.sum(sums, axis=0).tolist() == expected
 
 
 def checksum(words, key=KEY, generation=1):

@@ -106,28 +106,32 @@ class _Load:
         # Large objects go first, so that the tier reads others while they are checked and copied.
         largest_first = sorted(self._wanted, key=lambda wanted: -wanted.layout.spec.object_bytes)
         unasked = deque((wanted, rows) for wanted in largest_first if len(rows := self._untried(wanted)))
-        asked: deque[tuple[Wanted, np.ndarray, int, Future[protocol.Reply | None]]] = deque()
+        asked: dict[Future[protocol.Reply | None], tuple[Wanted, np.ndarray, int]] = {}
         try:
             while not self.transfer._cancelled.done():
                 while unasked and len(asked) < WINDOWS_IN_FLIGHT:
                     wanted, rows = self._take_window(session, unasked)
                     keys = self._keys[wanted.layout][wanted.blocks[rows]].tobytes()
                     fetch = protocol.Fetch(wanted.layout.index, keys, partial=True)
-                    asked.append((wanted, rows, *session.fetch(fetch)))
+                    request, answer = session.fetch(fetch)
+                    asked[answer] = wanted, rows, request
                 if not asked:
                     break
-                wanted, rows, request, answer = asked[0]
-                wait([answer, self.transfer._cancelled], return_when=FIRST_COMPLETED)
-                if answer.done() and isinstance(reply := answer.result(), protocol.Fetched):
+                # In any order, or the tier would run out of work behind a window that takes long.
+                wait([*asked, self.transfer._cancelled], return_when=FIRST_COMPLETED)
+                if self.transfer._cancelled.done():
+                    break
+                wanted, rows, request = asked[answer := next(filter(Future.done, asked))]
+                if isinstance(reply := answer.result(), protocol.Fetched):
                     self._start_copies(session, wanted, reply.leased, rows, np.arange(len(rows)))
                     self._finish_copies(session)
                     if 0 < len(postponed := np.frombuffer(reply.postponed, "<i4")) < len(rows):
                         unasked.appendleft((wanted, rows[postponed]))
                 session.connection.release(request)
-                asked.popleft()
+                del asked[answer]
         finally:
             self._finish_copies(session)
-            for _, _, request, _ in asked:
+            for _, _, request in asked.values():
                 session.connection.release(request)
 
     def resolve(self) -> None:

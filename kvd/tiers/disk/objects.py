@@ -9,10 +9,12 @@ import numpy as np
 from kvd.tiers import planes, stored
 from kvd.tiers.disk.files import DriveFiles
 from kvd.tiers.stored import BadSource, Damaged, window
-from kvd.tiers.workers import Steps, side_by_side
+from kvd.tiers.workers import SIDE_BY_SIDE, Steps, side_by_side
 from shm.headers import PAGE_BYTES, GroupInfo, Header
 
 _STEP_BYTES = 8 << 20
+_LARGE_BYTES = 2 * _STEP_BYTES
+"""From this size on an object is moved by several threads: a drive is far from its speed with one request at a time."""
 
 
 class Place(NamedTuple):
@@ -54,7 +56,13 @@ def write(
     place.files.grow(max(start + pages for start, pages in place.extents) * PAGE_BYTES, limit_pages * PAGE_BYTES)
     packed = stored.pack_head(header, frames is not None, [len(frame) // PAGE_BYTES for frame in frames or []])
     head = _padded([memoryview(packed)], _head_pages(header.group))
-    yield from _transfer(place, place.files.write, 0, [head, *(frames or buffers)])
+    tasks = _tasks(place, place.files.write, 0, [head, *(frames or buffers)])
+    if place.pages * PAGE_BYTES < _LARGE_BYTES:
+        for task in tasks:
+            yield from task
+        return
+    for start in range(0, len(tasks), SIDE_BY_SIDE):  # Between these, all its threads give way to reads.
+        yield from side_by_side(tasks[start : start + SIDE_BY_SIDE])
 
 
 def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryview]) -> Steps[Header]:
@@ -62,17 +70,23 @@ def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryvie
     head_buffer = page_buffer(page)
     # An object of this length is not compressed, so one call can read its head and its bytes.
     plain = place.pages == page + group.pages
-    yield from _transfer(place, place.files.read, 0, [head_buffer, *buffers] if plain else [head_buffer])
+    at_once = plain and group.object_bytes < _LARGE_BYTES
+    yield from _read(place, 0, [head_buffer, *buffers] if at_once else [head_buffer])
     head, _ = stored.unpack_head(head_buffer, key)
+    if at_once and not head.compressed:
+        return stored.verified(head, group, buffers)
     if head.compressed:
         spans = stored.frame_spans(group)
         if len(head.frame_pages) != len(spans) or page + sum(head.frame_pages) != place.pages:
             raise Damaged("its frames do not fill its extents")
         frames = zip(accumulate(head.frame_pages, initial=page), head.frame_pages, spans, strict=False)
-        yield from side_by_side([_read_frame(place, at, pages, window(buffers, *span)) for at, pages, span in frames])
-    elif not plain:
+        tasks = [_read_frame(place, at, pages, window(buffers, *span)) for at, pages, span in frames]
+    elif plain:
+        spans = [piece[1:] for piece in _pieces(place, page, group.pages * PAGE_BYTES)]
+        tasks = _tasks(place, place.files.read, page, buffers)
+    else:
         raise Damaged("it does not fill its extents")
-    return stored.verified(head, group, buffers)
+    return (yield from stored.read_verified(head, group, buffers, zip(spans, tasks, strict=True)))
 
 
 def scrub(place: Place, group: GroupInfo, key: bytes) -> Steps[Header]:
@@ -82,7 +96,7 @@ def scrub(place: Place, group: GroupInfo, key: bytes) -> Steps[Header]:
 def read_group(place: Place, key: bytes) -> GroupInfo:
     """What the head of an object says about its group."""
     buffer = page_buffer(min(place.pages, stored.MAX_HEAD_BYTES // PAGE_BYTES))
-    for _ in _transfer(place, place.files.read, 0, [buffer]):
+    for _ in _read(place, 0, [buffer]):
         pass
     group = stored.unpack_head(buffer, key)[0].header.group
     if group.object_bytes % (8 * group.parts):
@@ -92,7 +106,7 @@ def read_group(place: Place, key: bytes) -> GroupInfo:
 
 def _read_frame(place: Place, page: int, pages: int, pieces: list[memoryview]) -> Steps[None]:
     frame = page_buffer(pages)
-    yield from _transfer(place, place.files.read, page, [frame])
+    yield from _read(place, page, [frame])
     planes.decompress(frame, pieces)
 
 
@@ -109,23 +123,22 @@ def _padded(pieces: Sequence[memoryview], pages: int) -> memoryview:
     return buffer
 
 
-def _transfer(
+def _read(place: Place, page: int, buffers: Sequence[memoryview]) -> Steps[None]:
+    for task in _tasks(place, place.files.read, page, buffers):
+        yield from task
+
+
+def _tasks(
     place: Place, move: Callable[[int, list[memoryview]], None], page: int, buffers: Sequence[memoryview]
-) -> Steps[None]:
-    """Moves the buffers to or from the place, from its page number `page` on."""
-    total = sum(map(len, buffers))
+) -> list[Steps[None]]:
+    """One for each of the `_pieces`. They move the buffers to or from the place, from its page number `page` on."""
 
     def move_piece(offset: int, start: int, stop: int) -> Steps[None]:
         if start:
             yield
         move(offset, window(buffers, start, stop))
 
-    tasks = [move_piece(*piece) for piece in _pieces(place, page, total)]
-    if total >= 2 * _STEP_BYTES:  # A drive is far from its speed with one request at a time.
-        yield from side_by_side(tasks)
-    else:
-        for task in tasks:
-            yield from task
+    return [move_piece(*piece) for piece in _pieces(place, page, sum(map(len, buffers)))]
 
 
 def _pieces(place: Place, page: int, size_bytes: int) -> Iterator[tuple[int, int, int]]:
@@ -136,6 +149,6 @@ def _pieces(place: Place, page: int, size_bytes: int) -> Iterator[tuple[int, int
         skip = max(offset - stop, 0)
         while offset < stop and done < size_bytes:
             length = min(stop - offset, size_bytes - done)
-            length = length if length < 2 * _STEP_BYTES else _STEP_BYTES
+            length = length if length < _LARGE_BYTES else _STEP_BYTES
             yield offset, done, done + length
             offset, done = offset + length, done + length
