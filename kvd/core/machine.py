@@ -351,6 +351,8 @@ class Machine:
                     level.written(event, self.now_s)
                 case events.Lost():
                     level.catch_up()
+                case events.Gauged():
+                    self._promotions.speedometers[self.levels.index(level)].gauged(event.bytes_per_s, self.now_s)
                 case events.Read():
                     self._promotions.arrived(event, self.now_s)
                 case events.Stalled():

@@ -62,7 +62,13 @@ class Lost(NamedTuple):
     """The tier has lost objects, which RAM may be able to give it again. This event has no ticket."""
 
 
-Event = Located | Read | Stalled | Written | Synced | Erased | Scrubbed | Lost
+class Gauged(NamedTuple):
+    """The tier has timed some reads of its own. This event has no ticket."""
+
+    bytes_per_s: float
+
+
+Event = Located | Read | Stalled | Written | Synced | Erased | Scrubbed | Lost | Gauged
 
 
 class Tier(Protocol):

@@ -35,6 +35,11 @@ class Speedometer:
         blend = _LATENCY_MEMORY * self._latency_s + (1 - _LATENCY_MEMORY) * seconds
         self._latency_s = min(seconds, blend) if self._latency_s else seconds
 
+    def gauged(self, bytes_per_s: float, now_s: float) -> None:
+        """The tier's own estimate stands in until it has delivered an object."""
+        if not self._delivered_bytes:
+            self._bytes_per_s, self._measured_s = bytes_per_s, now_s
+
     def began(self, ticket: int, size_bytes: int, now_s: float) -> None:
         if not self._reads:
             self._delivered_when_idle_bytes = self._delivered_bytes

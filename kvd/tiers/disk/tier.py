@@ -20,6 +20,7 @@ from kvd.tiers.disk import objects
 from kvd.tiers.disk.drive import Drive
 from kvd.tiers.disk.erasures import Erasures
 from kvd.tiers.disk.files import DriveFiles
+from kvd.tiers.disk.gauge import Gauge
 from kvd.tiers.disk.holdings import Holdings
 from kvd.tiers.disk.writes import Writes
 from kvd.tiers.stored import Damaged
@@ -69,6 +70,7 @@ class DiskTier:
         self._events: list[Event] = []
         self._writes = Writes(self.holdings, compress, self._events.append)
         self._erasures = Erasures(self.holdings, self._writes, self._events.append)
+        self._gauge = Gauge(self.holdings, self._events.append)
 
     def find(self, ticket: int, keys: np.ndarray) -> np.ndarray:
         return self.holdings.readable(self._catalog.find(keys))
@@ -169,6 +171,8 @@ class DiskTier:
         self._erasures.advance()
         if not self._erasures.holds_writes_back:
             self._writes.start()
+        if self._writes.idle:
+            self._gauge.advance()
         events = self._events.copy()
         self._events.clear()
         return events

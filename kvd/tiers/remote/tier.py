@@ -16,6 +16,7 @@ from kvd.protocol import REMOTE, TIER_NAMES, TierStatus
 from kvd.scope import Scope
 from kvd.tiers.remote import values
 from kvd.tiers.remote.address import parse_address
+from kvd.tiers.remote.gauge import Gauge
 from kvd.tiers.remote.servers import Servers, Unavailable, is_full
 from kvd.tiers.remote.sweeps import Sweeps
 from kvd.tiers.remote.values import Gone, Lifetime, Offered, Wanted
@@ -76,6 +77,7 @@ class RemoteTier:
         self._lifetime = Lifetime(max_age_s)
         sweeper = Workers("remote-sweep", {Lane.QUICK: 1}, _STALL_TIMEOUTS * timeout_s, wake)
         self._sweeps = Sweeps(self._servers, sweeper, self._lifetime, self._writes.values(), self._events.append)
+        self._gauge = Gauge(self._servers, self._workers, self._events.append)
 
     def find(self, ticket: int, keys: np.ndarray) -> np.ndarray | None:
         present = np.zeros(len(keys), bool)
@@ -149,6 +151,8 @@ class RemoteTier:
         if self._bad and not self._dropping:
             self._workers.submit(Lane.QUICK, Job(values.drop(self._servers, self._bad), self._end_drop))
             self._bad, self._dropping = [], True
+        if self._usable and not self._writes:
+            self._gauge.advance(now_s)
         self._workers.poll(now_s)
         self._sweeps.poll(now_s)
         self._counters["remote_timeouts"] += self._workers.stalled and not was_stalled

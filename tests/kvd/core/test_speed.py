@@ -36,6 +36,15 @@ def test_one_read_shows_that_a_tier_has_turned_slow_or_fast():
         assert burst(meter, now_s, 1, rate) == pytest.approx([rate])
 
 
+def test_a_tiers_own_estimate_counts_only_until_it_has_delivered_an_object():
+    meter = Speedometer(DISK)
+    meter.gauged(500 * MB, 1)
+    assert (meter.report(3).bytes_per_s, meter.report(3).age_s) == (500 * MB, 2)
+    assert burst(meter, 3, 1, 10 * MB) == pytest.approx([10 * MB])
+    meter.gauged(500 * MB, 4)
+    assert meter.report(4).bytes_per_s == pytest.approx(10 * MB)
+
+
 def test_small_reads_and_misses_do_not_lower_the_rate():
     meter = Speedometer(DISK)
     meter.searched(0.05)

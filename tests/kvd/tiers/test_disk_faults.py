@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from kvd.core.tier import Lost, Read, Stalled, Written
+from kvd.core.tier import Gauged, Lost, Read, Stalled, Written
 from kvd.settings import Disk
 from kvd.tiers.disk import files, index
 from tests.support.daemon.simulated_disk import SimulatedDisk
@@ -41,6 +41,15 @@ def test_a_flipped_bit_costs_one_miss_and_the_object_is_stored_again(tmp_path, c
         assert driver.read(chain) == driver.find(chain) == [False, True, True]
         assert driver.counter("disk_corrupt_objects") == 1
         assert driver.write(chain) == {"stored"} and all(driver.read(chain))
+
+
+@pytest.mark.parametrize("offset", [40, 4096, 9 << 20, (25 << 20) + 4096 + 40])
+def test_a_flipped_bit_in_any_piece_of_a_large_object_is_found(tmp_path, offset):
+    item = make_object(make_group((25 << 20) + 48, parts=2))
+    with Driver(disks=(Disk(tmp_path, 32 << 20),)) as driver:
+        assert driver.write([item]) == {"stored"} and driver.read([item]) == [True]
+        flip(tmp_path / "kvd-data-0000", offset)
+        assert driver.read([item]) == [False] and driver.counter("disk_corrupt_objects") == 1
 
 
 def test_a_scrub_drops_damaged_objects_for_good(tmp_path):
@@ -198,7 +207,7 @@ def test_seeded_faults_and_kills_never_give_a_wrong_byte_or_lose_a_ticket():
                     simulated.step()
                 now_s += 0.05
                 for event in tier.poll(now_s):
-                    if isinstance(event, Lost):
+                    if isinstance(event, Lost | Gauged):
                         continue
                     buffers = waiting[event.ticket] if isinstance(event, Stalled) else waiting.pop(event.ticket)
                     assert not isinstance(event, Written) or event.outcome != "corrupt"

@@ -90,6 +90,26 @@ def stack():
         yield stack
 
 
+@pytest.mark.parametrize("tier", ["disk", "remote"])
+def test_a_tiers_rate_is_known_before_its_first_hit_and_again_after_a_reboot(stack, tmp_path, tier):
+    if tier == "disk":
+        machine = Machine(stack, "--disk", tmp_path, "--disk-size", "16M")
+    else:
+        machine = Machine(stack, "--remote", stack.enter_context(contextlib.closing(Server(tmp_path))).url)
+
+    def is_known():
+        machine.reader.lookup(Prompt(2).chain).result(WAIT_S)
+        return machine.reader.speeds[0].bytes_per_s > 0
+
+    assert not is_known()
+    machine.store(Prompt(33), 32)
+    machine.flush()
+    wait_until(is_known)
+    machine.reboot()
+    wait_until(is_known)
+    assert machine.counter(f"{tier}_read_objects") == 0
+
+
 def test_a_hit_twice_the_size_of_ram_outlives_a_reboot_on_two_drives(stack, tmp_path):
     machine = Machine(stack, "--disk", tmp_path / "a", "--disk", tmp_path / "b", "--disk-size", "16M", ram="3M")
     prompt = Prompt(MAX_BLOCKS + 1)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvd.core.catalog import as_keys
-from kvd.core.tier import Lost, Stalled
+from kvd.core.tier import Gauged, Lost, Stalled
 from kvd.scope import Scope
 from kvd.settings import Settings
 from kvd.tiers import open_tiers
@@ -70,7 +70,7 @@ class Driver:
         self._woken = threading.Event()
         [self.tier] = open_tiers(Settings(**settings), self._woken.set)
         self._tickets = itertools.count()
-        self.events, self.stalled = {}, set()
+        self.events, self.stalled, self.rates = {}, set(), []
 
     def __enter__(self):
         return self
@@ -83,7 +83,9 @@ class Driver:
         while True:
             self._woken.clear()
             for event in self.tier.poll(time.monotonic()):
-                if isinstance(event, Lost):
+                if isinstance(event, Gauged):
+                    self.rates.append(event.bytes_per_s)
+                if isinstance(event, Lost | Gauged):
                     continue
                 assert event.ticket not in self.events, "a ticket has one final event"
                 if isinstance(event, Stalled):
