@@ -83,6 +83,19 @@ class Engine:
         is_pending = self._endings or self._compiling or (self._gallery and self._gallery.is_busy)
         return self.scheduler.is_idle and self._forgetter.is_idle and not is_pending
 
+    @property
+    def awaits_only_kvd(self) -> bool:
+        """Then only one of the `bells` or a new request brings work, apart from watching a slow tier."""
+        is_busy = (
+            self._changed or self.scheduler.in_flight or self._compiling or (self._gallery and self._gallery.is_busy)
+        )
+        return bool(self.worker.offload and self.worker.offload.under_way) and not is_busy
+
+    @property
+    def bells(self) -> list[int]:
+        """Descriptors of which one is readable when a rank's transfer has ended."""
+        return [self.worker.offload.bell, *self._followers.bells] if self.worker.offload else []
+
     def add(self, request: Request) -> None:
         tenant = tenant_label(request.cache_salt) if request.tenant is None else request.tenant
         origin = self._forgetter.new_origin(tenant)

@@ -30,6 +30,8 @@ from inferd.errors import StartupError
 _INTAKE_S = 0.01
 """So long may new requests hold up the next step."""
 _STATS_S = 0.02
+_KVD_WAIT_MS = 2
+"""Polling all the time would take a core and the GIL from the very load that the engine waits for."""
 _IDLE_WAIT_MS = int(BEAT_S * 1000) // 4
 
 
@@ -61,6 +63,9 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
     encoder = msgspec.msgpack.Encoder()
     pulse, stats_due_s = Pulse(engine), 0.0
     pulse.start()
+    news = zmq.Poller()
+    for source in (link, *engine.bells):
+        news.register(source, zmq.POLLIN)
     engine.on_forgot = lambda forgot: link.send(encoder.encode(forgot))
     engine.on_want_pixels = lambda wanted: link.send(encoder.encode(wanted))
     while True:
@@ -90,5 +95,7 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
             link.send(encoder.encode(Outputs(outputs)))
         launched = engine.launch()
         pulse.note_round(launched or bool(outputs))
-        if not launched:
+        if engine.awaits_only_kvd:
+            news.poll(_KVD_WAIT_MS)
+        elif not launched:
             time.sleep(POLL_S)

@@ -66,6 +66,11 @@ class Followers:
         self._accept(host, place.size - 1)
         join_group(self._store, place, device)
 
+    @property
+    def bells(self) -> list[int]:
+        """Descriptors of which one is readable when `poll` has an answer."""
+        return [link.fileno() for link in self._links]
+
     def send(self, command: Command) -> None:
         if self._links:
             message = msgspec.msgpack.encode(command)

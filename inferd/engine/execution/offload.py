@@ -1,6 +1,8 @@
 """One rank's side of kvd: it loads and stores its own parts of each object."""
 
+import os
 import queue
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -65,6 +67,9 @@ class Offload:
         self._loads: dict[int, Transfer] = {}
         self._prefetches: dict[int, Future[int]] = {}
         self._finished: queue.SimpleQueue[tuple[Answered, Future, object]] = queue.SimpleQueue()
+        self.bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE)
+        """A descriptor that is readable when `poll` has an answer."""
+        weakref.finalize(self, os.close, self.bell)
 
     def start(self, command: TransferCommand) -> None:
         names = self._names
@@ -114,6 +119,7 @@ class Offload:
         answers = []
         while not self._finished.empty():
             command, future, _ = self._finished.get()
+            os.eventfd_read(self.bell)
             self.under_way -= 1
             if isinstance(command, Prefetch):
                 del self._prefetches[command.id]
@@ -143,8 +149,12 @@ class Offload:
         return self.client.load_keys(objects, after)
 
     def _watch(self, command: Answered, future: Future[Any], kept_alive: object = None) -> None:
+        def finished(_: Future[Any]) -> None:
+            self._finished.put((command, future, kept_alive))
+            os.eventfd_write(self.bell, 1)
+
         self.under_way += 1
-        future.add_done_callback(lambda _: self._finished.put((command, future, kept_alive)))
+        future.add_done_callback(finished)
 
 
 def _handle(event: torch.cuda.Event | None) -> int | None:
