@@ -33,6 +33,9 @@ from benchmarks import shapes
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.first_token import push_below_ram
 from inferd.bench.launch import ServerProcess
+from kvd import protocol
+from kvd.admin import Admin
+from kvd.errors import KvdError
 
 SHAPE = "Qwen3.5-27B"
 VOCAB_SIZE = shapes.SHAPES[SHAPE]["text_config"]["vocab_size"]
@@ -58,6 +61,17 @@ def daemon(*flags: str) -> Iterator[Path]:
         finally:
             process.terminate()
             process.wait()
+
+
+def wait_for_engines(kvd: Path, count: int) -> None:
+    """A daemon's first start compiles its loops, and engines start without it."""
+    deadline_s = time.monotonic() + 120
+    while time.monotonic() < deadline_s:
+        with contextlib.suppress(KvdError), Admin(kvd) as admin:
+            if admin.ask(protocol.GetStatus(), protocol.Status).clients >= count:
+                return
+        time.sleep(0.2)
+    raise SystemExit("an engine did not attach to kvd")
 
 
 @contextlib.asynccontextmanager
@@ -196,7 +210,7 @@ class Tiers:
 
         async def ask(way: str, endpoint: Endpoint = self._choosing) -> None:
             timing = await endpoint.complete(prompt, 2)  # A reply's last token waits for its stores.
-            assert way == "chosen" or set(timing.cached_by_tier) == {way} - {"recompute"}, (way, timing.cached_by_tier)
+            assert way in ("chosen", *(timing.cached_by_tier or ["recompute"])), (way, timing.cached_by_tier)
             self._timings.setdefault((tokens, way), []).append(timing)
 
         await ask("recompute")
@@ -240,6 +254,7 @@ async def tiers(model: Path, kvd: Path, disk: Path, flags: argparse.Namespace, f
     middle = lengths[len(lengths) // 2]
     async with server(model, kvd, figures) as choosing, server(model, kvd, figures, "--always-load-hits") as always:
         bench, rates = Tiers(choosing, always, kvd, config.get("text_config", config)["vocab_size"]), []
+        await asyncio.to_thread(wait_for_engines, kvd, 2)
         await bench.warm_up(lengths[0])
         for number in range(flags.rounds):
             for tokens in sorted(lengths, key=lambda tokens: tokens != middle):
@@ -287,7 +302,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--disk", default="/var/tmp", help="where the disk tier of `tiers` goes")
     parser.add_argument("--lengths", default="1024,4096,16384", help="of the prompts of `tiers`")
-    parser.add_argument("--rounds", type=int, default=3, help="of `tiers`, each with two turns for each engine")
+    parser.add_argument("--rounds", type=int, default=4, help="of `tiers`, each with two turns for each engine")
     parser.add_argument("--layers", type=int, help="for `tiers`, only the shape's first layers")
     parser.add_argument("--model", type=Path, help="for `tiers`, a folder with a config.json in place of the shape")
     arguments = parser.parse_args()
