@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-import platform
 import sys
 from dataclasses import dataclass
 
@@ -48,9 +47,6 @@ def ranks_share_a_gpu() -> bool:
 def choose_device(config: EngineConfig, place: Place) -> torch.device:
     if config.device == "cpu":
         return torch.device("cpu")
-    if platform.machine() == "x86_64":  # Jetsons hang with longer queues.
-        # A launch blocks once about 1,000 are queued, which one step exceeds, and no tokens are sent on meanwhile.
-        os.environ.setdefault("CUDA_SCALE_LAUNCH_QUEUES", "4x")
     if not torch.cuda.is_available():
         if driver := find_driver():
             obstacle = driver.obstacle() or Obstacle(
