@@ -1,9 +1,10 @@
 """SmolLM2 on the CPU, with its hits in a Redis server behind a throttled link. It needs redis-server or valkey-server.
 
-    python -m benchmarks.slow_link [--lengths 256,1024,2048] [--rates 4,1000,32] [--repeats 3]
+    python -m benchmarks.slow_link [--lengths 256,1024,2048] [--rates 4,1000,32] [--repeats 4]
 
-Three engines take turns: one that chooses, one with --always-load-hits, and one without kvd. The first request at each
-rate meets a link that has just changed, and is shown by itself. Last, the link stalls half way through a load.
+Three engines take turns: one that chooses, one with --always-load-hits, and one without kvd. Two requests at each rate
+are shown by themselves: the first after the link has changed, and the first after kvd's start. Last, the link
+stalls half way through a load.
 """
 
 import argparse
@@ -19,11 +20,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.serving import daemon
+from benchmarks.serving import wait_for_engines
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.first_token import push_below_ram
 from inferd.bench.launch import ServerProcess
 from tests.support.daemon.valkey_servers import Server
+from tests.support.daemon.wire import DaemonProcess
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_TOKENS = 4
@@ -72,16 +74,28 @@ class Link:
 
 
 class Bench:
-    def __init__(self, link: Link, kvd: Path, engines: dict[str, Endpoint]) -> None:
+    def __init__(self, link: Link, kvd: DaemonProcess, engines: dict[str, Endpoint]) -> None:
         self._link, self._kvd, self._engines = link, kvd, engines
         self._replies: dict[int, set[str]] = {}
 
-    async def ask(self, engine: str, tokens: int, megabytes_per_s: float, stall_after_s: float | None = None) -> Timing:
+    async def ask(
+        self,
+        engine: str,
+        tokens: int,
+        megabytes_per_s: float,
+        stall_after_s: float | None = None,
+        restarts: bool = False,
+    ) -> Timing:
         """The prompt lies in the remote tier alone."""
         link, endpoint = self._link, self._engines[engine]
         link.bytes_per_s = math.inf
         await endpoint.reset_prefix_cache()
-        await push_below_ram(self._engines["always"], self._kvd)
+        await push_below_ram(self._engines["always"], self._kvd.directory)
+        if restarts:
+            self._kvd.kill()
+            link.bytes_per_s = megabytes_per_s * 1e6
+            self._kvd.start()
+            wait_for_engines(self._kvd.directory, 2)
         await asyncio.sleep(PAUSE_S)
         link.bytes_per_s = megabytes_per_s * 1e6
         if stall_after_s is not None:
@@ -98,11 +112,16 @@ class Bench:
         for rate in rates:
             first = await self.ask("choosing", lengths[-1], rate)
             for tokens in lengths:
-                turns = [[await self.ask(name, tokens, rate) for name in self._engines] for _ in range(repeats)]
-                chosen, always, without = zip(*turns, strict=True)
-                times_s = [statistics.median(timing.first_token_s for timing in run) for run in (without, always)]
-                _print_row(rate, tokens, times_s, list(chosen))
+                runs: dict[str, list[Timing]] = {name: [] for name in self._engines}
+                for repeat in range(repeats):
+                    # Whichever comes after the long recompute finds the processes and their memory cold.
+                    for name in (*("choosing", "always")[:: -1 if repeat % 2 else 1], "without"):
+                        runs[name].append(await self.ask(name, tokens, rate))
+                times_s = [statistics.median(t.first_token_s for t in runs[name]) for name in ("without", "always")]
+                _print_row(rate, tokens, times_s, runs["choosing"])
             _print_row(rate, lengths[-1], times_s, [first], ", as the first at this rate")
+            restarted = await self.ask("choosing", lengths[-1], rate, restarts=True)
+            _print_row(rate, lengths[-1], times_s, [restarted], ", as the first after kvd's start")
         stall_s = times_s[1] / 2
         stalled = await self.ask("choosing", lengths[-1], rates[-1], stall_s)
         print(
@@ -123,16 +142,17 @@ def _print_row(rate: float, tokens: int, others_s: list[float], chosen: list[Tim
 
 
 @contextlib.contextmanager
-def _servers() -> Iterator[tuple[Link, Path, dict[str, str]]]:
+def _servers() -> Iterator[tuple[Link, DaemonProcess, dict[str, str]]]:
     with contextlib.ExitStack() as stack:
         redis = Server(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         stack.callback(redis.close)
         link = Link(redis.port)
         remote = ["--remote", f"redis://127.0.0.1:{link.port}", "--remote-compression", "none"]
-        kvd = stack.enter_context(daemon("--ram", "512M", *remote))
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")), "kvd")
+        kvd = stack.enter_context(DaemonProcess(directory, *remote, ram="512M"))
         engines = {
-            "choosing": ["--kvd", str(kvd)],
-            "always": ["--kvd", str(kvd), "--always-load-hits"],
+            "choosing": ["--kvd", str(directory)],
+            "always": ["--kvd", str(directory), "--always-load-hits"],
             "without": ["--kv-offloading-size", "0"],
         }
         common = [MODEL, "--device", "cpu", "--kv-cache-memory-bytes", "256M", "--max-num-seqs", "4"]
@@ -150,7 +170,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", default="256,1024,2048", help="in tokens, ascending")
     parser.add_argument("--rates", default="4,1000,32", help="in MB/s; loading should pay at the last")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=4)
     flags = parser.parse_args()
     asyncio.run(_measure([*map(int, flags.lengths.split(","))], [*map(float, flags.rates.split(","))], flags.repeats))
 
