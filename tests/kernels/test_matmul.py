@@ -94,8 +94,11 @@ def test_patches_of_row_tiles_cover_every_output():
 
 
 @pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9, reason="it runs on Hopper alone")
-@pytest.mark.parametrize(("rows", "width", "activation"), [(17 * 128 + 5, 136, "silu"), (3, 8, "gelu_tanh")])
-def test_the_large_gated_kernel_covers_ragged_edges_and_keeps_the_halves_apart(rows, width, activation):
+@pytest.mark.parametrize(
+    ("rows", "width", "activation"),
+    [(17 * 128 + 5, 136, "silu"), (3, 8, "gelu_tanh"), (100, 7 * 128, "silu"), (130, 200, "silu")],
+)
+def test_the_large_gated_kernel_covers_ragged_edges_and_last_waves_of_any_size(rows, width, activation):
     weight = random_weight("dense", 2 * width, 72, dtype=torch.float16, device=DEVICE)
     x = columns_among_nan(rows, 72, torch.float16)
     actual = large_gated.launch(x, weight.values, activation, programs=5)
