@@ -72,6 +72,7 @@ class Engine:
         self._pending: deque[Pending[StepResult]] = deque()
         self._drafts: Pending[list[list[int]]] | None = None
         """Of a step that awaits its masks."""
+        self._held: Batch | None = None
         self._shares_prefixes = config.enable_prefix_caching
         self._endings: list[tuple[float, Sequence, Output]] = []
         self._changed = False
@@ -149,7 +150,10 @@ class Engine:
             return self._launch_masks(self._drafts)
         if not self._changed:
             return False
-        if batch := self.scheduler.schedule():
+        if batch := self._held or self.scheduler.schedule():
+            self._held = batch if batch.awaits_earlier_steps and self._pending else None
+            if self._held:
+                return False
             self._launch_step(batch)
         self._changed = batch is not None
         if self._gallery:

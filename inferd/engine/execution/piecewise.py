@@ -17,7 +17,7 @@ from inferd.models.family import Model
 
 
 @dataclass(frozen=True, kw_only=True)
-class DivertedBatch(Batch):
+class _Diverted(Batch):
     """Hands each layer's work on the cache to `divert`, in place of doing it."""
 
     divert: CacheWork
@@ -40,7 +40,7 @@ class PiecewiseTrunk:
                 self._cache_work.append((work, _all_borrowed(tensors)))
                 self._graphs.append(capture.enter_context(pool.capture()))
 
-            trunk = model.trunk(self._tokens, DivertedBatch(self._positions, {}, divert=cut))
+            trunk = model.trunk(self._tokens, _Diverted(self._positions, {}, divert=cut))
         self._trunk = _all_borrowed(trunk)
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Trunk:

@@ -1,6 +1,5 @@
 """Runs every kind of step once before serving, so that no request meets a compile or runs out of memory."""
 
-import contextlib
 import itertools
 import logging
 import time
@@ -10,7 +9,7 @@ import torch
 from inferd.engine.commands import Chunk, Prefill
 from inferd.engine.execution.decode import Decoder
 from inferd.engine.execution.graphs import GraphPool
-from inferd.engine.execution.piecewise import DivertedBatch, PiecewiseTrunk
+from inferd.engine.execution.piecewise import PiecewiseTrunk
 from inferd.engine.execution.prefill import PrefillGraphs, run_prefill
 from inferd.engine.execution.short_prefill import ShortPrefill
 from inferd.engine.execution.workspace import Workspace
@@ -20,14 +19,6 @@ from inferd_kernels.moe import WARM_UP_TOKENS
 
 log = logging.getLogger("inferd")
 _TIMED_TOKENS = {"cuda": (1024, 4096), "cpu": (32, 192)}
-_PACED_ROWS = (*range(128, 2048, 64), *range(2048 + 32, 16384, 2048))
-"""About the sizes of steps beside running replies."""
-_DISTINCT_LAYERS = 6
-"""Every kind of layer is among so many first ones."""
-
-
-class _EnoughLayersError(Exception):
-    pass
 
 
 def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> PrefillGraphs:
@@ -47,9 +38,6 @@ def warm_up(space: Workspace, decoder: Decoder, graphs: bool) -> PrefillGraphs:
         if tokens <= min(largest, limits.max_model_len):
             _prefill(space, decoder, tokens, 1)
     _prefill(space, decoder, min(largest, BLOCK_TOKENS), 1, samples=False)
-    for rows in _PACED_ROWS:
-        if rows <= largest:
-            _load_matmuls(space, rows)
     for rows in WARM_UP_ROWS:
         space.model.logits(space.hidden.new_zeros(rows, space.hidden.shape[1]))
     space.host_tables.fill(0)
@@ -91,19 +79,6 @@ def report_late_compiles() -> None:
     from triton import knobs
 
     knobs.compilation.listener = lambda src, **_: log.warning("The kernel %s was compiled after the start.", src.name)
-
-
-def _load_matmuls(space: Workspace, rows: int) -> None:
-    """cuBLAS picks its kernels by size. Loading one waits for the steps in flight, and holds back their tokens."""
-    layers = itertools.count(1)
-
-    def skip(*_: object) -> None:
-        if next(layers) > _DISTINCT_LAYERS:
-            raise _EnoughLayersError
-
-    zeros = torch.zeros(rows, dtype=torch.int32, device=space.device)
-    with contextlib.suppress(_EnoughLayersError):
-        space.model.trunk(zeros, DivertedBatch(zeros, {}, divert=skip))
 
 
 def _prefill(

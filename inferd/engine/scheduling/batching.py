@@ -40,6 +40,8 @@ class Batch:
     work: Work | None = None
     """Of a prefill step."""
     is_paced: bool = False
+    awaits_earlier_steps: bool = False
+    """It is launched only once they are committed; see `Pace.note_launch`."""
 
     def masks(self, drafts: list[list[int]]) -> Masks:
         """What the grammars allow, once all earlier steps are committed.

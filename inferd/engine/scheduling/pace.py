@@ -15,6 +15,8 @@ _AIM = 0.92
 _MEMORY = 0.98
 """The weight that a step keeps with each later one."""
 _RIDGE = 1e-4
+_KERNEL_ROWS = 8
+"""cuBLAS's tiles are multiples of so many rows."""
 _UNITS = np.array([1, 1024, 1024 * 32_768, 64, 64 * 32_768], float)
 """For each of `Work.terms`, an amount of about equal cost. It decides where the steps seen so far cannot."""
 
@@ -47,6 +49,7 @@ class Pace:
         self._seconds_each = np.zeros(len(_UNITS))
         self._most_tokens_seen = 0
         self._decode_step_s = 0.0
+        self._sizes_launched: set[tuple[str, int]] = set()
 
     @property
     def gap_s(self) -> float:
@@ -82,3 +85,14 @@ class Pace:
         divisor = first_s + math.sqrt(first_s**2 + 2 * pair_s * spare_s)
         trusted = 2 * self._most_tokens_seen - work.tokens
         return int(max(0, LEAST_TOKENS - work.tokens, min(trusted, 2 * spare_s / divisor if divisor else trusted)))
+
+    def note_launch(self, work: Work, before: Work | None) -> bool:
+        """Whether launching this step might keep the tokens of the one `before` from their replies for too long.
+
+        For a new size cuBLAS may load a kernel, which blocks the engine until the GPU has ended both steps.
+        """
+        rows = {"every layer": work.tokens + work.rider_tokens, "the last layer's cache": work.tokens}
+        new = {(part, -(-count // _KERNEL_ROWS)) for part, count in rows.items()} - self._sizes_launched
+        self._sizes_launched |= new
+        both_s = self.seconds(work) + (self.seconds(before) if before else self._decode_step_s)
+        return bool(new) and both_s > _AIM * self.gap_s

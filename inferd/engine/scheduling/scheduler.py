@@ -56,6 +56,9 @@ class Scheduler:
             self._count(batch)
             batch.step.number = self._steps
             self._decode_is_due = not batch.entries[-1].decodes
+            if batch.work and self.in_flight:
+                may_delay = self._batcher.pace.note_launch(batch.work, self.in_flight[-1].work)
+                batch.awaits_earlier_steps = may_delay and batch.is_paced
             self.in_flight.append(batch)
         return batch
 

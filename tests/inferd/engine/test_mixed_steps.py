@@ -46,6 +46,27 @@ def test_neighbours_lose_no_step_to_a_restored_prompt(name, drafts, neighbours, 
         assert_greedy(name, prompt, driver.replies[request_id])
 
 
+@pytest.mark.parametrize("may_stall", [True, False])
+def test_a_step_that_may_stall_is_launched_only_when_earlier_tokens_are_out(may_stall):
+    prompts, earlier_steps = [tiny.prompt(0, 30), tiny.prompt(1, 900)], []
+    with running("qwen3_5", max_num_batched_tokens=256) as driver:
+        scheduler, launch = driver.engine.scheduler, driver.engine.worker.launch
+        ids = [driver.submit(prompts[0], 20, logprobs=1)]
+        driver.run_until(lambda: driver.replies[ids[0]].tokens)
+
+        def counted(step):
+            if isinstance(step, Prefill):
+                earlier_steps.append(len(scheduler.in_flight) - 1)
+            return launch(step)
+
+        driver.engine.worker.launch, scheduler._batcher.pace.note_launch = counted, lambda work, before: may_stall
+        ids.append(driver.submit(prompts[1], 3, logprobs=1))
+        driver.drain()
+    assert len(earlier_steps) > 3 and any(earlier_steps) != may_stall
+    for prompt, request_id in zip(prompts, ids, strict=True):
+        assert_greedy("qwen3_5", prompt, driver.replies[request_id])
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("name", "drafts"), [("qwen3_5", 2), ("gemma4_e", 0)])
 def test_neighbours_ride_with_long_and_with_several_chunks(name, drafts, device):

@@ -8,6 +8,7 @@ from inferd.engine.commands import Prefill, StepResult
 from inferd.engine.limits import Limits
 from inferd.engine.messages import Request
 from inferd.engine.scheduling.caching.cache import Cache
+from inferd.engine.scheduling.pace import Pace, Work
 from inferd.engine.scheduling.scheduler import Scheduler
 from inferd.engine.scheduling.sequence import Sequence
 from inferd.models.cache_groups import AttentionGroup
@@ -69,3 +70,15 @@ def test_earlier_long_steps_with_faster_kernels_do_not_lengthen_the_gap():
 
 def test_prompts_alone_take_whole_steps():
     assert len(run("dense", False)) <= 3 * 5
+
+
+def test_only_a_new_size_that_could_overrun_the_gap_waits_for_the_step_before():
+    pace = Pace()
+    for tokens in (500, 1000, 1500):
+        pace.learn(Work(tokens), tokens * 1e-4)
+    long, short = Work(1279, rider_tokens=1), Work(200, rider_tokens=1)
+    assert pace.note_launch(long, long)
+    assert not pace.note_launch(long, long)
+    assert pace.note_launch(Work(1264, rider_tokens=16), long)
+    assert not pace.note_launch(short, short)
+    assert pace.note_launch(Work(300, rider_tokens=1), long)
