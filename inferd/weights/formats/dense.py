@@ -9,6 +9,7 @@ from inferd.weights.formats.base import Matrix
 from inferd.weights.formats.packed import leading_shape
 from inferd.weights.tensors import Stored, Tensors, normal
 from inferd_kernels.matmul import Dense
+from inferd_kernels.matmul.layout import FEW_ROWS, NARROW_OUTPUTS, partial_sums_bytes
 
 
 def read_dense(tensors: Tensors, matrix: Matrix, dtype: torch.dtype, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -31,4 +32,5 @@ class DenseFormat:
         return dtype.itemsize * sum(max(1, m.experts) * m.local_outputs * len(m.columns) for m in matrices)
 
     def scratch_bytes(self, matrices: Sequence[Matrix], dtype: torch.dtype, tokens: int) -> int:
-        return 0
+        outputs = leading_shape(matrices)[-1]
+        return partial_sums_bytes(min(tokens, FEW_ROWS), outputs) if outputs < NARROW_OUTPUTS else 0

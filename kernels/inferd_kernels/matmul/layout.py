@@ -11,6 +11,8 @@ from inferd_kernels.matmul.weights import AsymmetricInt4, Dense, FourBit, Fp8, I
 
 FEW_ROWS = 64
 """Up to here a product is bound by reading the weight."""
+NARROW_OUTPUTS = 1024
+"""With fewer, as a router has, even a dense product is split over its inputs, or it would leave the card idle."""
 SPLIT_ROWS = 256
 """A tile's rows times its splits are at most so many, or its partial sums would outweigh its weights."""
 FP8_GROUP = 128

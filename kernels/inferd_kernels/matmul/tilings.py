@@ -4,7 +4,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from inferd_kernels.card import card_of
-from inferd_kernels.matmul.layout import FEW_ROWS, FP8_GROUP, SPLIT_ROWS, Layout, Tiling
+from inferd_kernels.matmul.layout import FEW_ROWS, FP8_GROUP, NARROW_OUTPUTS, SPLIT_ROWS, Layout, Tiling
 
 _PROGRAMS_PER_MULTIPROCESSOR = 5
 """Decoding packed weights takes long chains of instructions, whose waits only so many programs hide."""
@@ -63,7 +63,7 @@ def linear_tiling(
     """With `gated`, a program needs a gate's output and its up output."""
     # The tensor cores take over so much of the arithmetic on large 4-bit matrices that they win with one row too.
     if rows == 1 and not (layout.span and layout.block_inputs >= 64 and layout.outputs >= 4096):
-        if layout.outputs < 1024:
+        if layout.outputs < NARROW_OUTPUTS:
             return Tiling(1, 2 if gated else 1, vector_words(layout, 2048), 4, 1, 4096)
         if layout.kind == "fp8" and layout.outputs < 4096:
             return Tiling(1, 4, vector_words(layout, 4096), 8, 1, 4096)
@@ -81,4 +81,7 @@ def linear_tiling(
         words, stages = (256, 4) if tile_rows <= 16 else (128, 5)
         outputs = 64 if layout.outputs >= 4096 or tile_rows > 16 else 32
         tiling = Tiling(tile_rows, outputs, words, outputs // 16, stages, 1024)
+        if layout.outputs < NARROW_OUTPUTS:
+            splits = min(SPLIT_ROWS // max(32, tile_rows), cdiv(layout.words, 256) // 2)
+            tiling = Tiling(tile_rows, 32, 256, 2, 3, 1024, max(1, splits))
     return fitted(tiling, layout, dtype, device, fp8)
