@@ -38,9 +38,11 @@ test-cards: venv
 	for card in 80 86 89 90 100 120 121; do $(BIN)/python -m tests.cards.compile_for $$card $(ARGS) || exit 1; done
 
 # The large 4-bit tiles, which barely fit a B200's tensor memory, and the 8-bit ones, which race on Hopper unless they wait.
+# And the Gluon kernel, which Triton's interpreter cannot run.
 test-cards-quick: venv
 	$(BIN)/python -m tests.cards.compile_for 100 122b-gptq --only 'int4.*rows=(64|128)'
 	$(BIN)/python -m tests.cards.compile_for 90 tests/cards/w8a16.json --only 'int8.*rows=128'
+	$(BIN)/python -m tests.cards.compile_for 90 27b-groups-of-128 --only few_rows_int4
 
 # Each way to install, with the real pip and package index.
 test-install: venv

@@ -53,6 +53,11 @@ class Card:
         return self.capability[0] == _HOPPER
 
     @property
+    def splits_four_bit_rows_by_warp(self) -> bool:
+        """Whether `few_rows_int4` is known to be the faster kernel."""
+        return self.capability[0] == _HOPPER
+
+    @property
     def most_four_bit_rows(self) -> int:
         """In a tile. A B200 keeps the decoded weights in its tensor memory too, where 128 rows leave no room."""
         return 64 if self.capability[0] in (_BLACKWELL, 11) else 128

@@ -60,6 +60,7 @@ CASES = {
     "122b-nvfp4": ("Qwen3.5-122B-A10B-NVFP4", _SHORT),
     "gemma-fp8-kv": ("Gemma-4-31B", _GEMMA | {"kv_cache_dtype": "fp8", "max_num_batched_tokens": 16384}),
     "27b-w4a16": ("Qwen3.5-27B-W4A16-asymmetric", {"tensor_parallel_size": 4}),
+    "27b-groups-of-128": ("Qwen3.5-27B-W4A16", _SHORT),
     "qwen3-32b": ("Qwen3-32B", {"tensor_parallel_size": 8}),
     "qwen3.5-27b": ("Qwen3.5-27B", {"tensor_parallel_size": 8}),
 }
@@ -142,7 +143,7 @@ class Compiler:
         print(f"FAIL {self.case} {message}", flush=True)
 
     def _alike(self, value, constants):
-        if self._everything or type(value).__name__ != "Layout":
+        if self._everything or type(value).__name__ != "Layout" or "TILING" not in constants:
             return value
         step = constants["TILING"].words
         return value.kind, value.span, value.block_inputs % step == 0, value.words % step == 0, value.words > step

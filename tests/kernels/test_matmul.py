@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from inferd_kernels import matmul
-from inferd_kernels.matmul import Fp8, Int4, Nvfp4, kernel, large_gated, plain
+from inferd_kernels.matmul import Fp8, Int4, Nvfp4, few_rows_int4, kernel, large_gated, plain
 from inferd_kernels.matmul.layout import Tiling, describe
 from inferd_kernels.matmul.tilings import linear_tiling
 from inferd_kernels.matmul.weights import pack_codes
@@ -139,6 +139,21 @@ def test_bfloat16_is_right_and_repeatable_at_every_row_count(kind, outputs, inpu
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int4", "asymmetric int4"])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "activation"), [(34816, 768, "silu"), (48, 17408, None), (16, 256, "gelu_tanh")]
+)
+def test_warps_that_share_the_inputs_of_four_bit_rows(kind, outputs, inputs, activation):
+    weight = random_weight(kind, outputs, inputs, dtype=torch.bfloat16, device="cuda")
+    if kind != "int4":
+        weight.offsets.random_(-8, 9)
+    for rows in (1, 5, 8):
+        x = columns_among_nan(rows, inputs, torch.bfloat16)
+        actual = few_rows_int4.launch(x, weight, activation)
+        assert relative_error(actual, reference(x, weight, activation)) < TOLERANCE[x.dtype], rows
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "width", "inputs", "activation"), [(8128, 17408, 5120, "silu"), (2048, 21504, 5376, "gelu_tanh")]
 )
@@ -200,6 +215,7 @@ def test_warm_up_rows_meet_every_tiling():
             layout = describe(random_weight(kind, 8, 256))[1]._replace(outputs=outputs)
 
             def tilings(counts, layout=layout):
-                return {linear_tiling(layout, rows, torch.bfloat16, torch.device(DEVICE), False) for rows in counts}
+                device, most = torch.device(DEVICE), few_rows_int4._MOST_ROWS
+                return {(rows <= most, linear_tiling(layout, rows, torch.bfloat16, device, False)) for rows in counts}
 
             assert tilings([*range(1, 300), 1024, 16384]) == tilings([*matmul.WARM_UP_ROWS, 16384])

@@ -20,7 +20,7 @@ __all__ = [
     "linear",
 ]
 
-WARM_UP_ROWS = (1, 2, 9, 17, 33, 65)
+WARM_UP_ROWS = (1, 2, 5, 9, 17, 33, 65)
 """Running these row counts and the largest compiles every kernel that any row count needs."""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inferd_kernels.card import card_of
 from inferd_kernels.fused import gated_activation
-from inferd_kernels.matmul import large_gated
+from inferd_kernels.matmul import few_rows_int4, large_gated
 from inferd_kernels.matmul.fp8_arithmetic import cublas_linear, round_to_fp8, suits_cublas
 from inferd_kernels.matmul.layout import FEW_ROWS, Tiling, allows_fp8_arithmetic, describe
 from inferd_kernels.matmul.plain import Activation
@@ -113,6 +113,8 @@ def product(x: Tensor, weight: Weight, activation: Activation | None) -> Tensor:
     if activation and isinstance(weight, Dense) and large_gated.suits(x, weight.values):
         return large_gated.launch(x, weight.values, activation, card_of(x.device).multiprocessors)
     layout = describe(weight)[1]
+    if few_rows_int4.suits(x, layout):
+        return few_rows_int4.launch(x, weight, activation)
     many_rows = x.shape[0] > FEW_ROWS
     fp8 = many_rows and allows_fp8_arithmetic(x, layout)
     # cuBLAS is slow when the output's rows are not aligned, as with a router of 257.
