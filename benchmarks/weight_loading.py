@@ -86,7 +86,8 @@ def read_plainly(paths: list[Path], flags: int = 0) -> None:
     """Each thread reads one stretch of each file from end to end, and keeps nothing."""
 
     def read(share: int) -> None:
-        buffer = mmap.mmap(-1, PIECE_BYTES)
+        buffer = mmap.mmap(-1, PIECE_BYTES, mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)  # A direct read into scattered pages takes more requests.
         for path in paths:
             pieces = range(0, path.stat().st_size, PIECE_BYTES)
             with open(os.open(path, os.O_RDONLY | flags), "rb", buffering=0) as file:

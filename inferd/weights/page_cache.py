@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from inferd.weights.names import part_of
 from inferd.weights.safetensors_file import DTYPES, Entry, Span
 
 _THREADS = 4
@@ -17,20 +18,27 @@ _LAYER = re.compile(r"(.*?\.layers)\.(\d{1,9})\.")
 class LayerPrefetcher:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "prefetch")
-        self._unasked: dict[tuple[str, int], list[Entry]] = {}
+        self._unasked: dict[tuple[str, int] | None, list[Entry]] = {}
         for name, entry in entries.items():
-            if (layer := _LAYER.match(name)) and entry.dtype in DTYPES:
-                self._unasked.setdefault((layer[1], int(layer[2])), []).append(entry)
+            if entry.dtype in DTYPES:
+                self._unasked.setdefault(_layer_of(name), []).append(entry)
 
     def note_read(self, name: str) -> None:
-        if layer := _LAYER.match(name):
-            for number in (int(layer[2]), int(layer[2]) + 1):
-                for file, offset_bytes, size_bytes in _runs(self._unasked.pop((layer[1], number), ())):
+        if layer := _layer_of(name):
+            for wanted in (layer, (layer[0], layer[1] + 1)):
+                for file, offset_bytes, size_bytes in _runs(self._unasked.pop(wanted, ())):
                     for done in range(0, size_bytes, _STEP_BYTES):
                         self._threads.submit(file.cache, offset_bytes + done, min(_STEP_BYTES, size_bytes - done))
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+
+
+def _layer_of(name: str) -> tuple[str, int] | None:
+    """Its stack and number. The embedding and the head are read first, so they count as the layer before the first."""
+    if layer := _LAYER.match(name):
+        return layer[1], int(layer[2])
+    return ("model.layers", -1) if part_of(name) == "text" else None
 
 
 def _runs(entries: Iterable[Entry]) -> Iterator[Span]:

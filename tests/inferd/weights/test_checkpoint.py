@@ -92,16 +92,17 @@ def test_a_read_does_not_wait_for_a_busy_gpu_but_a_buffer_waits_for_its_copy(tmp
         assert torch.equal(first.cpu(), small) and torch.equal(second.cpu(), large)
 
 
-def test_a_layer_and_the_next_are_read_ahead_once_and_nothing_else_is(tmp_path, monkeypatch):
+def test_the_head_a_layer_and_the_next_are_read_ahead_once_and_nothing_else_is(tmp_path, monkeypatch):
     names = ["lm_head.weight", *(f"model.layers.{layer}.{leaf}" for layer in (0, 1, 2, 10) for leaf in "ab")]
+    names.append("visual.merger.weight")
     save_file({name: torch.full((64,), n, dtype=torch.uint8) for n, name in enumerate(names)}, tmp_path / "file")
     runs, cache = SimpleQueue(), SafetensorsFile.cache
     monkeypatch.setattr(SafetensorsFile, "cache", lambda *args: cache(*args) or runs.put(args[0].read(*args[1:])))
     with Checkpoint(WeightFiles([tmp_path / "file"]), CPU, Shard()) as tensors:
         for name in names[:4]:
             tensors.read(Stored(name, (64,), torch.uint8, normal(1)))
-        read = sorted(runs.get(timeout=30) for _ in range(3))
-    assert runs.empty() and read == [bytes([n] * 64 + [n + 1] * 64) for n in (1, 3, 5)]
+        read = sorted(runs.get(timeout=30) for _ in range(4))
+    assert runs.empty() and read == [bytes(64), *(bytes([n] * 64 + [n + 1] * 64) for n in (1, 3, 5))]
 
 
 @pytest.mark.parametrize(
