@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -54,6 +54,8 @@ class Drive:
         self._next = np.zeros(0, np.int32)  # 0 ends the list
         self._unwritten = {0: index.label()}
         self._syncs: list[Callable[[bool], None]] = []
+        self._frees = self._erased_frees = 0  # how often records were dropped, and of those, how often durably
+        self._held_writes: deque[tuple[int, Job]] = deque()  # each with the `_frees` that it waits for
         self.lost = False  # from when its files are missed until new ones stand
         self._busy = False
         self._now_s = 0.0
@@ -85,6 +87,7 @@ class Drive:
         self._set_limit(self.capacity_pages)
         self._unwritten.update(dict.fromkeys(discarded.tolist(), index.EMPTY))
         if len(discarded):
+            self._frees += 1
             self.counters["disk_discarded_records"] += len(discarded)
             log.warning("%s: dropped %d index records that are damaged or out of bounds", self, len(discarded))
         return contents
@@ -161,6 +164,24 @@ class Drive:
             self._extent[slots] = 0
             self._slots.give_back(np.array(slots))
             self._unwritten.update(dict.fromkeys(slots, index.EMPTY))
+            self._frees += 1
+
+    def write(self, job: Job) -> None:
+        """Runs a write once the index no longer names the former owners of its pages.
+
+        After a crash, such a record would hide the new bytes from an erasure, which wipes only free space.
+        """
+        self._held_writes.append((self._frees, job))
+        self._release_writes()
+
+    def _release_writes(self, error: Exception | None = None) -> None:
+        """With an error, those that would have to wait end with it."""
+        while self._held_writes and (error or self._held_writes[0][0] <= self._erased_frees):
+            frees, job = self._held_writes.popleft()
+            if frees <= self._erased_frees and not self.workers.stalled:
+                self.workers.submit(Lane.WRITE, job)
+            else:
+                job.done(error or Abandoned())
 
     def save_groups(self, data: bytes) -> None:
         self._groups = data
@@ -212,8 +233,8 @@ class Drive:
     def sync(self, done: Callable[[bool], None]) -> None:
         self._syncs.append(done)
 
-    def poll(self, now_s: float, forget_all: Callable[[], None]) -> None:
-        """Calls finished jobs back, and starts the upkeep that is due. `forget_all` must drop every object here."""
+    def poll(self, now_s: float) -> None:
+        """Calls finished jobs back."""
         self._now_s, was_stalled = now_s, self.workers.stalled
         self.workers.poll(now_s)
         if self.workers.stalled:
@@ -221,33 +242,47 @@ class Drive:
                 self.counters["disk_stalls"] += 1
                 log.warning("%s does not answer; its objects are misses until it does", self)
             _answer(self._syncs, False)
-            return
+            self._release_writes(Abandoned())
+
+    def keep_up(self, forget_all: Callable[[], None]) -> None:
+        """Starts the upkeep that is due. `forget_all` must drop every object here."""
+        now_s = self._now_s
         check = bool(self._syncs) or now_s - self._checked_at_s >= _CHECK_INTERVAL_S
         changed = self._has_news and now_s - self._kept_at_s >= _INDEX_INTERVAL_S
-        if self._busy or not (check or changed):
+        if self._busy or self.workers.stalled or not (check or changed or self._held_writes):
             return
         records, syncs, self._unwritten, self._syncs = self._unwritten, self._syncs, {}, []
         self._busy, self._kept_at_s = True, now_s
         self._checked_at_s = now_s if check else self._checked_at_s
         groups = self._groups if self.lost or self._groups != self._written_groups else None
-        steps = self._upkeep(records, groups, check, self.lost, bool(syncs), self.limit_pages)
+        steps = self._upkeep(records, self._frees, groups, check, self.lost, bool(syncs), self.limit_pages)
         done = partial(self._kept, records, self._groups, syncs, forget_all)
         self.workers.submit(Lane.QUICK, Job(steps, done, partial(_answer, syncs, False)))
 
     def _upkeep(
-        self, records: dict[int, bytes], groups: bytes | None, check: bool, lost: bool, sync: bool, limit_pages: int
+        self,
+        records: dict[int, bytes],
+        frees: int,
+        groups: bytes | None,
+        check: bool,
+        lost: bool,
+        sync: bool,
+        limit_pages: int,
     ) -> Steps[str]:
-        """Runs on a worker thread, so it touches nothing but the files."""
+        """Runs on a worker thread, so it touches nothing but the files and `_erased_frees`."""
         if lost:
             self.files.start_anew()
             records = {0: index.label()}
         elif not self.files.intact():
             return "lost"
-        # Erasures go first, so that being killed in between leaves no two records for one page.
-        for erasing in (True, False):
-            for slots in _runs(sorted(slot for slot, data in records.items() if (data == index.EMPTY) == erasing)):
-                self.files.write_index(slots[0] * index.RECORD_BYTES, b"".join(records[slot] for slot in slots))
-                yield
+        # In this order, no crash or power cut leaves a record that names another object's bytes.
+        yield from self._write_records({slot: data for slot, data in records.items() if data == index.EMPTY})
+        if frees > self._erased_frees:
+            self.files.sync_index()
+            self._erased_frees = frees
+        if entered := {slot: data for slot, data in records.items() if data != index.EMPTY}:
+            self.files.sync_data()
+            yield from self._write_records(entered)
         if groups:
             self.files.write_groups(groups)
         if sync:
@@ -260,6 +295,11 @@ class Drive:
                 return "kept"
             return "has room"
         return "kept"
+
+    def _write_records(self, records: dict[int, bytes]) -> Steps[None]:
+        for slots in _runs(sorted(records)):
+            self.files.write_index(slots[0] * index.RECORD_BYTES, b"".join(records[slot] for slot in slots))
+            yield
 
     def _kept(
         self,
@@ -284,6 +324,7 @@ class Drive:
             if result == "has room":
                 log.info("%s has room again", self)
                 self._set_limit(self.capacity_pages)
+        self._release_writes(result if isinstance(result, Exception) else Abandoned() if self.lost else None)
         _answer(syncs, result in ("kept", "has room"))
 
     def _list(self, slot: int) -> list[int]:

@@ -120,10 +120,18 @@ class DriveFiles:
                     self.write(offset, window([_ZEROS] * (length // len(_ZEROS) + 1), 0, length))
             offset += length
 
+    def sync_data(self) -> None:
+        for name, descriptor in list(self._descriptors.items()):
+            if name != "kvd-index":
+                os.fdatasync(descriptor)
+
+    def sync_index(self) -> None:
+        os.fdatasync(self._descriptors["kvd-index"])
+
     def sync(self) -> None:
         """Data first, so that no durable record names bytes that are not."""
-        for _, descriptor in sorted(self._descriptors.items()):
-            os.fdatasync(descriptor)
+        self.sync_data()
+        self.sync_index()
         names = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(names)

@@ -165,12 +165,14 @@ class DiskTier:
     def poll(self, now_s: float) -> list[Event]:
         for drive in self.drives:
             was_lost = drive.lost
-            drive.poll(now_s, partial(self.holdings.forget_drive, drive))
+            drive.poll(now_s)
             if was_lost and not drive.lost:
                 self._events.append(Lost())
         self._erasures.advance()
         if not self._erasures.holds_writes_back:
             self._writes.start()
+        for drive in self.drives:
+            drive.keep_up(partial(self.holdings.forget_drive, drive))
         if self._writes.idle:
             self._gauge.advance()
         events = self._events.copy()

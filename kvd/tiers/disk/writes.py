@@ -110,7 +110,7 @@ class Writes:
         drive.writing_objects += 1
         drive.writing_pages += write.pages
         steps = objects.write(place, drive.limit_pages, write.header, write.buffers, write.frames)
-        drive.workers.submit(Lane.WRITE, Job(steps, partial(self._written, write, row, drive)))
+        drive.write(Job(steps, partial(self._written, write, row, drive)))
 
     def _written(self, write: _Write, row: int, drive: Drive, error: Exception | None) -> None:
         drive.writing_objects -= 1

@@ -64,6 +64,32 @@ def test_a_tenant_leaves_no_byte_on_any_drive_and_others_stay(tmp_path, monkeypa
         assert driver.write(alice) == {"stored"} and all(driver.read(alice))
 
 
+def test_a_kill_while_space_is_reused_hides_no_byte_from_a_later_erasure(tmp_path, monkeypatch):
+    alice = objects_of(1, tenant_label("alice"), 1, make_group(MIB))
+    live, killed = tmp_path / "live", tmp_path / "killed"
+    write, write_index = files.DriveFiles.write, files.DriveFiles.write_index
+
+    def write_and_copy(*arguments):
+        write(*arguments)
+        shutil.copytree(live, killed, dirs_exist_ok=True)
+
+    with disk(live, size_bytes=16 * MIB) as driver:
+        for chat in range(2, 40):
+            driver.write(objects_of(chat, NO_TENANT))
+        assert driver.sync()
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                files.DriveFiles, "write_index", lambda *arguments: time.sleep(0.1) or write_index(*arguments)
+            )
+            patch.setattr(files.DriveFiles, "write", write_and_copy)
+            assert driver.write(alice) == {"stored"}
+    assert traces([killed], alice) == 1
+    with disk(killed, size_bytes=16 * MIB) as driver:
+        assert driver.erase(**ALICE).problem == ""
+    data = b"".join(path.read_bytes() for path in killed.iterdir())
+    assert not any(alice[0].content[at : at + 64] in data for at in range(0, MIB, 16384))
+
+
 def test_writes_under_way_or_queued_are_erased_too(tmp_path):
     alice, others = objects_of(1, tenant_label("alice"), 20), objects_of(3, NO_TENANT, 20)
     with disk(tmp_path, size_bytes=16 * MIB) as driver:

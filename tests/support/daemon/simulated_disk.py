@@ -76,6 +76,14 @@ class MemoryFiles:
         assert offset % PAGE_BYTES == 0 and all(len(buffer) % PAGE_BYTES == 0 for buffer in buffers)
         self._put(self.medium.data, offset, b"".join(buffers))
 
+    def sync_index(self):
+        self._work()
+        self.medium.durable = bytes(self.medium.index), self.medium.durable[1]
+
+    def sync_data(self):
+        self._work()
+        self.medium.durable = self.medium.durable[0], bytes(self.medium.data)
+
     def sync(self):
         self._work()
         self.medium.durable = bytes(self.medium.index), bytes(self.medium.data)
@@ -196,6 +204,7 @@ class SimulatedDisk:
             assert drive.used_pages == sum(pages for _, pages in extents) and drive.objects == len(firsts)
             assert drive.free_slots == drive.slot_limit - 1 - len(extents) >= 0
             jobs += len(workers._running) + len(workers._finished) + sum(map(len, workers._waiting.values()))
+            jobs += len(drive._held_writes)
         assert catalog.holds[rows].sum() <= jobs
         assert len(rows) - len(catalog) <= jobs
 
