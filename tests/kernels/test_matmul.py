@@ -126,7 +126,7 @@ def test_every_code_is_decoded_exactly(kind, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("outputs", "inputs", "activation"), [(4096, 2304, None), (8448, 1280, "silu"), (257, 1408, None)]
+    ("outputs", "inputs", "activation"), [(4096, 2304, None), (8448, 1280, "silu"), (257, 384, None), (257, 1408, None)]
 )
 def test_bfloat16_is_right_and_repeatable_at_every_row_count(kind, outputs, inputs, activation, monkeypatch):
     monkeypatch.setenv("INFERD_FP8_WEIGHT_ONLY", "1")

@@ -48,12 +48,19 @@ def leaves_the_card_idle(layout: Layout, rows: int, device: torch.device) -> boo
     return 2 * cdiv(rows, 128) * cdiv(layout.outputs, 128) < card_of(device).multiprocessors
 
 
+def _tile_rows(rows: int) -> int:
+    return min(FEW_ROWS, max(8, next_power_of_2(rows)))
+
+
+def _splits(wanted: int, tile_rows: int) -> int:
+    return max(1, min(wanted, SPLIT_ROWS // max(32, tile_rows)))
+
+
 def _split_tiling(layout: Layout, rows: int, device: torch.device) -> Tiling:
     """For few rows of a packed weight."""
-    tile_rows, words = min(FEW_ROWS, max(8, next_power_of_2(rows))), tile_words(layout, 128)
+    tile_rows, words = _tile_rows(rows), tile_words(layout, 128)
     wanted = round(_PROGRAMS_PER_MULTIPROCESSOR * card_of(device).multiprocessors / cdiv(layout.outputs, 64))
-    most = min(SPLIT_ROWS // max(32, tile_rows), cdiv(layout.words, words) // _LEAST_SPLIT_STEPS)
-    splits = max(1, min(wanted, most))
+    splits = _splits(min(wanted, cdiv(layout.words, words) // _LEAST_SPLIT_STEPS), tile_rows)
     return Tiling(tile_rows, 64, words, 4, 2 if layout.span and tile_rows == 8 and splits > 1 else 3, 256, splits)
 
 
@@ -76,12 +83,12 @@ def linear_tiling(
         tiling = Tiling(64, 64, FP8_GROUP, 4, 4, 1024)
     elif layout.kind != "dense":
         tiling = _split_tiling(layout, rows, device)
+    elif layout.outputs < NARROW_OUTPUTS:
+        tile_rows = _tile_rows(rows)
+        tiling = Tiling(tile_rows, 32, 256, 2, 3, 1024, _splits(cdiv(layout.words, 256) // 2, tile_rows))
     else:
-        tile_rows = max(8, next_power_of_2(rows))
+        tile_rows = _tile_rows(rows)
         words, stages = (256, 4) if tile_rows <= 16 else (128, 5)
         outputs = 64 if layout.outputs >= 4096 or tile_rows > 16 else 32
         tiling = Tiling(tile_rows, outputs, words, outputs // 16, stages, 1024)
-        if layout.outputs < NARROW_OUTPUTS:
-            splits = min(SPLIT_ROWS // max(32, tile_rows), cdiv(layout.words, 256) // 2)
-            tiling = Tiling(tile_rows, 32, 256, 2, 3, 1024, max(1, splits))
     return fitted(tiling, layout, dtype, device, fp8)
