@@ -154,7 +154,9 @@ class Engine:
             self._held = batch if batch.awaits_earlier_steps and self._pending else None
             if self._held:
                 return False
+            started_s = time.monotonic()
             self._launch_step(batch)
+            self.scheduler.learn_launch(time.monotonic() - started_s)
         self._changed = batch is not None
         if self._gallery:
             self._gallery.prepare(self.scheduler.admission.running)

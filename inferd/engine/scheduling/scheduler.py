@@ -62,6 +62,10 @@ class Scheduler:
             self.in_flight.append(batch)
         return batch
 
+    def learn_launch(self, seconds: float) -> None:
+        """Of the newest step. A launch behind another also waits for room in the GPU's queue, and tells nothing."""
+        self._batcher.pace.launch_s = seconds if len(self.in_flight) == 1 else 0.0
+
     def commit(self, result: StepResult) -> list[tuple[Sequence, Output]]:
         """Takes the result of the oldest step in flight."""
         batch = self.in_flight.popleft()

@@ -17,11 +17,20 @@ from inferd.models.cache_groups import AttentionGroup
 DEVICES = {"dense": (0.018, 72e-6, 7e-10), "experts": (0.005, 13e-6, 2.4e-10), "slow": (0.05, 600e-6, 5e-9)}
 
 
+def new_scheduler():
+    return Scheduler(Limits(40_000, 4, 8704, 0), Cache([AttentionGroup("a", 1, 1, 1, 16, 1.0)], [3000]), None)
+
+
+def result_of(batch, seconds):
+    tokens = [[1] * entry.samples for entry in batch.entries]
+    return StepResult(tokens, [True] * len(tokens), [[] for _ in tokens], seconds=seconds)
+
+
 def run(device, with_reply, long_steps_take=1.0):
     """The seconds of each step while three prompts of 32,000 tokens are computed."""
     weights_s, token_s, pair_s = DEVICES[device]
     random = Random(0)
-    scheduler = Scheduler(Limits(40_000, 4, 8704, 0), Cache([AttentionGroup("a", 1, 1, 1, 16, 1.0)], [3000]), None)
+    scheduler = new_scheduler()
 
     def add(id, tokens, max_tokens):
         request = Request(id=id, prompt=random.choices(range(100), k=tokens), max_tokens=max_tokens)
@@ -33,10 +42,8 @@ def run(device, with_reply, long_steps_take=1.0):
         compute_s = sum(len(c.tokens) * (token_s + pair_s * (c.start + len(c.tokens) / 2)) for c in chunks)
         seconds = max(weights_s, compute_s + 0.002) * random.uniform(0.98, 1.02)
         seconds *= long_steps_take if sum(len(c.tokens) for c in chunks) >= 4096 else 1
-        entries = batch.entries
-        tokens = [[1] * entry.samples for entry in entries]
-        scheduler.commit(StepResult(tokens, [True] * len(entries), [[] for _ in entries], seconds=seconds))
-        assert not replying or any(entry.seq.request.id == 0 for entry in entries)
+        scheduler.commit(result_of(batch, seconds))
+        assert not replying or any(entry.seq.request.id == 0 for entry in batch.entries)
         return seconds
 
     replying = False
@@ -82,3 +89,18 @@ def test_only_a_new_size_that_could_overrun_the_gap_waits_for_the_step_before():
     assert pace.note_launch(Work(1264, rider_tokens=16), long)
     assert not pace.note_launch(short, short)
     assert pace.note_launch(Work(300, rider_tokens=1), long)
+
+
+@pytest.mark.parametrize(("launch_s", "is_held"), [(0.05, False), (0.077, True)])
+def test_a_slow_host_launches_no_step_before_the_last_has_given_its_tokens(launch_s, is_held):
+    scheduler = new_scheduler()
+    for id, (tokens, max_tokens) in enumerate([(60, 100), (32_000, 1)]):
+        scheduler.add(Sequence(Request(id=id, prompt=[id] * tokens, max_tokens=max_tokens), bytes(16), None))
+        scheduler.commit(result_of(scheduler.schedule(), 0.02))
+    for _ in range(3):
+        first = scheduler.schedule()
+        scheduler.learn_launch(launch_s)
+        second = scheduler.schedule()
+        assert second.is_paced and second.awaits_earlier_steps == is_held
+        scheduler.commit(result_of(first, 0))
+        scheduler.commit(result_of(second, 0))
