@@ -22,3 +22,9 @@ def follow_previous_kernel(PDL: tl.constexpr) -> None:
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def fetch_into_l2(pointers: tl.tensor) -> None:
+    """Asks for these lines without waiting. It reads no value, so it may come before `follow_previous_kernel`."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

@@ -69,6 +69,13 @@ def test_one_row_through_a_narrow_gate_with_the_tiling_that_is_chosen(kind):
     assert relative_error(kernel.product(x, weight, "silu"), reference(x, weight, "silu")) < TOLERANCE[x.dtype]
 
 
+@pytest.mark.parametrize("inputs", [8, 3072, 5120, 9216])
+def test_one_row_through_a_narrow_dense_matrix_of_any_length(inputs):
+    weight = random_weight("dense", 6, inputs, dtype=torch.float16, device=DEVICE)
+    x = columns_among_nan(1, inputs, torch.float16)
+    assert relative_error(kernel.product(x, weight, None), reference(x, weight, None)) < TOLERANCE[x.dtype]
+
+
 @pytest.mark.parametrize("kind", ["dense", "int4"])
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_a_product_split_over_its_inputs_is_right_and_repeatable(kind, activation):
@@ -215,7 +222,10 @@ def test_warm_up_rows_meet_every_tiling():
             layout = describe(random_weight(kind, 8, 256))[1]._replace(outputs=outputs)
 
             def tilings(counts, layout=layout):
-                device, most = torch.device(DEVICE), few_rows_int4._MOST_ROWS
-                return {(rows <= most, linear_tiling(layout, rows, torch.bfloat16, device, False)) for rows in counts}
+                device, limits = torch.device(DEVICE), (few_rows_int4.MOST_ROWS, few_rows_int4.MOST_WIDE_ROWS)
+                return {
+                    (*(rows <= most for most in limits), linear_tiling(layout, rows, torch.bfloat16, device, False))
+                    for rows in counts
+                }
 
             assert tilings([*range(1, 300), 1024, 16384]) == tilings([*matmul.WARM_UP_ROWS, 16384])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from inferd_kernels.overlap import follow_previous_kernel, overlaps
+from inferd_kernels.overlap import fetch_into_l2, follow_previous_kernel, overlaps
 
 # A program of a norm takes as many short rows as make up this many elements.
 _NORM_ELEMENTS = 2048
@@ -36,6 +36,9 @@ def _norm_kernel(
     SIGMOID_GATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    if PDL and weight_ptr is not None and ROWS == 1 and tl.program_id(0) == 0:
+        # All else that a decode step's norm reads is in L2 already.
+        fetch_into_l2(weight_ptr + tl.minimum(tl.arange(0, COLUMNS // 32) * 32, WIDTH - 1))
     follow_previous_kernel(PDL)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]

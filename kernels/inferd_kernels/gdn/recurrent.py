@@ -9,7 +9,7 @@ from torch import Tensor
 
 from inferd_kernels.gdn.inputs import CHUNK, convolve, load_gates, load_history, pick_row, store_history, unit_rows
 from inferd_kernels.gdn.interface import GdnShape, GdnStep, GdnWeights
-from inferd_kernels.overlap import follow_previous_kernel, overlaps
+from inferd_kernels.overlap import fetch_into_l2, follow_previous_kernel, overlaps
 
 COMMIT_KEYS = 32
 # Larger batches are bound by bandwidth rather than latency, and lose by prefetching.
@@ -55,11 +55,6 @@ def _read(state: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def _warm_cache(
     taps: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, norm: tl.tensor, conv: tl.tensor, recurrent: tl.tensor,
     slot_index: tl.tensor, head: tl.tensor, shape: tl.constexpr,
@@ -67,14 +62,14 @@ def _warm_cache(
     """Pulls a head's state and weights into L2 while earlier kernels still run. A stale slot only wastes the fetch."""
     slot = tl.load(slot_index, volatile=True).to(tl.int64)
     lines = tl.minimum(tl.arange(0, shape.tile_dim**2 // 32) * 32, shape.key_dim * shape.value_dim - 1)
-    _prefetch(recurrent + (slot * shape.value_heads + head) * (shape.key_dim * shape.value_dim) + lines)
+    fetch_into_l2(recurrent + (slot * shape.value_heads + head) * (shape.key_dim * shape.value_dim) + lines)
     channels = tl.minimum(_head_channels(head, shape)[0], shape.channels - 1)
-    _prefetch(taps + channels * shape.conv_width)
+    fetch_into_l2(taps + channels * shape.conv_width)
     for row in tl.static_range(tl.constexpr(shape.conv_width - 1)):
-        _prefetch(conv + (slot * (shape.conv_width - 1) + row) * shape.channels + channels)
-    _prefetch(a_log + head)
-    _prefetch(dt_bias + head)
-    _prefetch(norm + tl.minimum(tl.arange(0, shape.tile_dim), shape.value_dim - 1))
+        fetch_into_l2(conv + (slot * (shape.conv_width - 1) + row) * shape.channels + channels)
+    fetch_into_l2(a_log + head)
+    fetch_into_l2(dt_bias + head)
+    fetch_into_l2(norm + tl.minimum(tl.arange(0, shape.tile_dim), shape.value_dim - 1))
 
 
 # Without known alignment, each thread loads one channel of all tokens, so picking a token's row needs no exchange.

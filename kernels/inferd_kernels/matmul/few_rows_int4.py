@@ -16,10 +16,10 @@ from inferd_kernels.matmul.layout import Layout, describe
 from inferd_kernels.matmul.plain import Activation
 from inferd_kernels.matmul.product import activate
 from inferd_kernels.matmul.weights import Weight
-from inferd_kernels.overlap import follow_previous_kernel, overlaps
+from inferd_kernels.overlap import fetch_into_l2, follow_previous_kernel, overlaps
 
-_MOST_ROWS = 4
-"""It can take 8, but every program reads all rows, and by then that costs what was gained."""
+MOST_ROWS, MOST_WIDE_ROWS = 4, 8
+"""Every program reads all rows, which soon costs what was gained, above all where the outputs are few."""
 _OUTPUTS, _SPAN = gl.constexpr(16), gl.constexpr(256)
 _LESS_136 = gl.constexpr(0xC308C308 - (1 << 32))
 """-136 twice, in bfloat16. Its last bit is worth 1, so adding an offset to the bits subtracts it from the number."""
@@ -114,8 +114,7 @@ def _few_rows_int4_kernel(
     scales += _outputs(MATRIX, ACTIVATION, SUMS) * (SPANS * GROUPS)
     offsets += _outputs(MATRIX, ACTIVATION, LEFT) * (SPANS * GROUPS)
     sectors = (_along(0, WARPS, SUMS) * 8 + _along(2, 8, SUMS)) * 16
-    lines = scales + gl.minimum(sectors, SPANS * GROUPS - 1)
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], gl.int32, is_pure=False, pack=1)
+    fetch_into_l2(scales + gl.minimum(sectors, SPANS * GROUPS - 1))
     follow_previous_kernel(PDL)
 
     x += gl.minimum(_along(2, 8, RIGHT), row_count - 1) * x_stride + _along(1, 16, RIGHT)
@@ -163,8 +162,9 @@ def _few_rows_int4_kernel(
 
 def suits(x: Tensor, layout: Layout) -> bool:
     """With fewer outputs there would be too few programs, and with smaller groups too few would fit at a time."""
+    card = card_of(x.device)
     return (
-        len(x) <= _MOST_ROWS
+        len(x) <= (MOST_WIDE_ROWS if _is_wide(layout, card.multiprocessors) else MOST_ROWS)
         and layout.kind.endswith("int4")
         and layout.span == _SPAN.value
         and layout.block_inputs == 128
@@ -172,12 +172,16 @@ def suits(x: Tensor, layout: Layout) -> bool:
         and layout.outputs % _OUTPUTS.value == 0
         and x.dtype == torch.bfloat16
         and x.stride(0) % 2 == x.storage_offset() % 2 == 0
-        and card_of(x.device).splits_four_bit_rows_by_warp
+        and card.splits_four_bit_rows_by_warp
     )
 
 
+def _is_wide(layout: Layout, multiprocessors: int) -> bool:
+    return layout.outputs // _OUTPUTS.value >= 6 * multiprocessors
+
+
 def _warps_for(layout: Layout, multiprocessors: int) -> int:
-    if layout.outputs // _OUTPUTS.value >= 6 * multiprocessors:
+    if _is_wide(layout, multiprocessors):
         return 2
     return 8 if layout.inputs >= 32 * _SPAN.value else 4
 

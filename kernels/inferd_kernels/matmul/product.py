@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from inferd_kernels.matmul.decode import decode_e2m1, decode_e4m3, decode_int4
+from inferd_kernels.overlap import fetch_into_l2
 
 _LEAST_SCALE = tl.constexpr(1e-20)
 """Stands in for a smaller scale where sums are divided by it. Weights so small add nothing either way."""
@@ -67,8 +68,7 @@ def prefetch(
         values, _, _ = _locate(weight, expert, outputs, LAYOUT)
         line_words: tl.constexpr = 1024 // values.dtype.element_ty.primitive_bitwidth
         words = tl.minimum(first + tl.arange(0, BYTES // 128) * line_words, LAYOUT.words - 1)
-        lines = values[:, None] + words[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+        fetch_into_l2(values[:, None] + words[None, :])
 
 
 @triton.jit

@@ -71,7 +71,9 @@ def linear_tiling(
     # The tensor cores take over so much of the arithmetic on large 4-bit matrices that they win with one row too.
     if rows == 1 and not (layout.span and layout.block_inputs >= 64 and layout.outputs >= 4096):
         if layout.outputs < NARROW_OUTPUTS:
-            return Tiling(1, 2 if gated else 1, vector_words(layout, 2048), 4, 1, 4096)
+            # Such a product's time is that of its loads in a row, so a dense one takes a single step.
+            words = min(8192, next_power_of_2(layout.words)) if layout.kind == "dense" else vector_words(layout, 2048)
+            return Tiling(1, 2 if gated else 1, max(16, words), max(4, words // 512), 1, max(4096, 2 * words))
         if layout.kind == "fp8" and layout.outputs < 4096:
             return Tiling(1, 4, vector_words(layout, 4096), 8, 1, 4096)
         if layout.kind == "dense":
