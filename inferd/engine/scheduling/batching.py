@@ -42,6 +42,8 @@ class Batch:
     is_paced: bool = False
     awaits_earlier_steps: bool = False
     """It is launched only once they are committed; see `Pace.note_launch`."""
+    was_slow_to_launch: bool = False
+    """Then only a decode is launched behind it. That takes no time, and keeps the GPU busy until the next launch."""
 
     def masks(self, drafts: list[list[int]]) -> Masks:
         """What the grammars allow, once all earlier steps are committed.

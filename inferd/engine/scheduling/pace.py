@@ -50,8 +50,6 @@ class Pace:
         self._most_tokens_seen = 0
         self._decode_step_s = 0.0
         self._sizes_launched: set[tuple[str, int]] = set()
-        self.launch_s = 0.0
-        """What the host took to launch the last step, if no earlier one was in flight. Otherwise 0."""
 
     @property
     def gap_s(self) -> float:
@@ -91,11 +89,14 @@ class Pace:
     def note_launch(self, work: Work, before: Work | None) -> bool:
         """Whether launching this step might keep the tokens of the one `before` from their replies for too long.
 
-        For a new size cuBLAS may load a kernel, which blocks the engine until the GPU has ended both steps. And a slow
-        host may take longer over two launches in a row than the GPU does over the first step.
+        For a new size cuBLAS may load a kernel, which blocks the engine until the GPU has ended both steps.
         """
         rows = {"every layer": work.tokens + work.rider_tokens, "the last layer's cache": work.tokens}
         new = {(part, -(-count // _KERNEL_ROWS)) for part, count in rows.items()} - self._sizes_launched
         self._sizes_launched |= new
         both_s = self.seconds(work) + (self.seconds(before) if before else self._decode_step_s)
-        return max(both_s if new else 0, 2 * self.launch_s) > _AIM * self.gap_s
+        return bool(new) and both_s > _AIM * self.gap_s
+
+    def fits_two_launches(self, launch_s: float) -> bool:
+        """The engine hands out no tokens while it launches a step."""
+        return 2 * launch_s <= _AIM * self.gap_s

@@ -64,7 +64,8 @@ class Scheduler:
 
     def learn_launch(self, seconds: float) -> None:
         """Of the newest step. A launch behind another also waits for room in the GPU's queue, and tells nothing."""
-        self._batcher.pace.launch_s = seconds if len(self.in_flight) == 1 else 0.0
+        if len(self.in_flight) == 1 and (batch := self.in_flight[0]).is_paced:
+            batch.was_slow_to_launch = not self._batcher.pace.fits_two_launches(seconds)
 
     def commit(self, result: StepResult) -> list[tuple[Sequence, Output]]:
         """Takes the result of the oldest step in flight."""
@@ -134,7 +135,8 @@ class Scheduler:
     def _next_batch(self) -> Batch | None:
         """Prefill and decode take turns, so that neither holds up the other for more than a step."""
         self._batcher.short_of_pages = False
-        if self._decode_is_due and (batch := self._batcher.decode()):
+        is_due = self._decode_is_due or any(batch.was_slow_to_launch for batch in self.in_flight)
+        if is_due and (batch := self._batcher.decode()):
             return batch
         prefilling = any(isinstance(batch.step, Prefill) for batch in self.in_flight)
         return self._batcher.prefill(more_will_come_free=prefilling) or self._batcher.decode()

@@ -91,16 +91,16 @@ def test_only_a_new_size_that_could_overrun_the_gap_waits_for_the_step_before():
     assert pace.note_launch(Work(300, rider_tokens=1), long)
 
 
-@pytest.mark.parametrize(("launch_s", "is_held"), [(0.05, False), (0.077, True)])
-def test_a_slow_host_launches_no_step_before_the_last_has_given_its_tokens(launch_s, is_held):
-    scheduler = new_scheduler()
-    for id, (tokens, max_tokens) in enumerate([(60, 100), (32_000, 1)]):
-        scheduler.add(Sequence(Request(id=id, prompt=[id] * tokens, max_tokens=max_tokens), bytes(16), None))
-        scheduler.commit(result_of(scheduler.schedule(), 0.02))
-    for _ in range(3):
-        first = scheduler.schedule()
+@pytest.mark.parametrize(("launch_s", "decodes"), [(0.05, []), (0.077, [1])])
+def test_a_slow_host_launches_one_decode_behind_its_first_step_and_then_keeps_ahead(launch_s, decodes):
+    scheduler, steps = new_scheduler(), []
+    scheduler.add(Sequence(Request(id=0, prompt=[0] * 60, max_tokens=100), bytes(16), None))
+    for _ in range(2):
+        scheduler.commit(result_of(scheduler.schedule(), 0.015))
+    scheduler.add(Sequence(Request(id=1, prompt=[1] * 32_000, max_tokens=1), bytes(16), None))
+    for _ in range(6):
+        steps.append(scheduler.schedule().step)
         scheduler.learn_launch(launch_s)
-        second = scheduler.schedule()
-        assert second.is_paced and second.awaits_earlier_steps == is_held
-        scheduler.commit(result_of(first, 0))
-        scheduler.commit(result_of(second, 0))
+        if len(scheduler.in_flight) == 2:
+            scheduler.commit(result_of(scheduler.in_flight[0], 0))
+    assert [index for index, step in enumerate(steps) if not isinstance(step, Prefill)] == decodes
