@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 
 from inferd.api.core.request import TEXT_ONLY, Addressed
 from inferd.text.errors import InputError
@@ -67,7 +68,8 @@ def count_values(data: bytes) -> int:
 
 def count_value_starts(data: bytes) -> int:
     """Searching is many times faster than counting, and an image's base64 has none of these."""
-    return sum(data.count(sign) for sign in (b",", b"[", b"{") if sign in data)
+    chars = np.frombuffer(data, np.uint8)
+    return sum(int(np.count_nonzero(chars == sign)) for sign in b",[{" if sign in data)
 
 
 def outside_strings(data: bytes) -> Iterator[bytes]:

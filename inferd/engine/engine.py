@@ -248,6 +248,7 @@ class Engine:
         """kvd's client ends every store in bounded time."""
         if self._gallery:
             self._gallery.finish_stores()
+        self.scheduler.publisher.flush()
         under_way = self.scheduler.publisher.stores_under_way
         waited_for = set(under_way)
         while waited_for & under_way:

@@ -68,6 +68,12 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
         news.register(source, zmq.POLLIN)
     engine.on_forgot = lambda forgot: link.send(encoder.encode(forgot))
     engine.on_want_pixels = lambda wanted: link.send(encoder.encode(wanted))
+
+    def send_stats() -> None:
+        nonlocal stats_due_s
+        stats_due_s = time.monotonic() + _STATS_S
+        link.send(encoder.encode(engine.stats()))
+
     while True:
         intake_ends_s = None
         while link.poll(_IDLE_WAIT_MS if engine.is_idle and intake_ends_s is None else 0):
@@ -88,12 +94,13 @@ def _run(engine: Engine, link: zmq.Socket) -> None:
                 break
         outputs = engine.collect()
         # Whoever has seen a reply's end finds the reply in the metrics.
-        if engine.is_idle or time.monotonic() > stats_due_s or any(output.finish for output in outputs):
-            stats_due_s = time.monotonic() + _STATS_S
-            link.send(encoder.encode(engine.stats()))
+        if engine.is_idle or any(output.finish for output in outputs):
+            send_stats()
         if outputs:
             link.send(encoder.encode(Outputs(outputs)))
         launched = engine.launch()
+        if time.monotonic() > stats_due_s:
+            send_stats()
         pulse.note_round(launched or bool(outputs))
         if engine.awaits_only_kvd:
             news.poll(_KVD_WAIT_MS)

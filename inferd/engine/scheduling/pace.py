@@ -46,7 +46,7 @@ class Pace:
     def __init__(self) -> None:
         self._products = np.zeros((len(_UNITS), len(_UNITS)))
         self._sums = np.zeros(len(_UNITS))
-        self._seconds_each = np.zeros(len(_UNITS))
+        self._fit: np.ndarray | None = np.zeros(len(_UNITS))
         self._most_tokens_seen = 0
         self._decode_step_s = 0.0
         self._sizes_launched: set[tuple[str, int]] = set()
@@ -66,12 +66,19 @@ class Pace:
         self._products = _MEMORY * self._products + np.outer(terms, terms)
         self._sums = _MEMORY * self._sums + terms
         self._most_tokens_seen = max(self._most_tokens_seen, work.tokens)
-        products = self._products + _RIDGE * self._products[0, 0] * np.eye(len(_UNITS))
-        fitted = np.ones(len(_UNITS), bool)
-        while (costs := np.linalg.solve(products[fitted][:, fitted], self._sums[fitted])).min() < 0:
-            fitted[np.flatnonzero(fitted)[costs.argmin()]] = False  # No work takes less than no time.
-        self._seconds_each[:] = 0
-        self._seconds_each[fitted] = costs
+        self._fit = None
+
+    @property
+    def _seconds_each(self) -> np.ndarray:
+        """Fitted only when it is needed, since a step's tokens wait for `learn`."""
+        if self._fit is None:
+            products = self._products + _RIDGE * self._products[0, 0] * np.eye(len(_UNITS))
+            fitted = np.ones(len(_UNITS), bool)
+            while (costs := np.linalg.solve(products[fitted][:, fitted], self._sums[fitted])).min() < 0:
+                fitted[np.flatnonzero(fitted)[costs.argmin()]] = False  # No work takes less than no time.
+            self._fit = np.zeros(len(_UNITS))
+            self._fit[fitted] = costs
+        return self._fit
 
     def seconds(self, work: Work) -> float:
         return float(self._seconds_each @ work.terms)

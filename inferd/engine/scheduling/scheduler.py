@@ -33,7 +33,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.admission.waiting or self.admission.running or self._transfers)
+        return not (self.admission.waiting or self.admission.running or self._transfers or self.publisher.is_storing)
 
     def add(self, seq: Sequence) -> None:
         self._sequences[seq.request.id] = seq
@@ -68,7 +68,7 @@ class Scheduler:
             batch.was_slow_to_launch = not self._batcher.pace.fits_two_launches(seconds)
 
     def commit(self, result: StepResult) -> list[tuple[Sequence, Output]]:
-        """Takes the result of the oldest step in flight."""
+        """Takes the result of the oldest step in flight. Its stores start with `schedule`, once its tokens are out."""
         batch = self.in_flight.popleft()
         if self._transfers is not None:
             self._transfers.finished_step = batch.step.number
@@ -100,7 +100,6 @@ class Scheduler:
                 self._end(seq, seq.generated)
             elif seq.phase is Phase.PAUSED:
                 self.admission.requeue_if_still(seq)
-        self.publisher.flush()
         return outputs
 
     def stats(self, kvd_attached: bool) -> Stats:

@@ -33,6 +33,23 @@ def test_a_repeated_prompt_recomputes_at_most_a_block(model, length):
     assert 0 < length - again.cached["ram"] <= 64
 
 
+def test_a_step_s_tokens_come_before_its_stores_which_a_reset_still_awaits(model):
+    _, driver = model
+    engine, prompt = driver.engine, tiny.prompt(77, 65)
+    request_id = driver.submit(prompt, 5)
+    publisher = engine.scheduler.publisher
+    while not publisher.is_storing:
+        assert not engine.is_idle
+        engine.launch()
+        engine.collect()
+    assert not publisher.stores_under_way
+    engine.reset_prefix_cache()
+    assert not publisher.is_storing
+    engine.stop(request_id, 0)
+    driver.drain()
+    assert restored(driver, prompt).cached == {"ram": 64}
+
+
 @pytest.mark.parametrize(("length", "reply_length"), [(100, 28), (100, 29), (100, 100), (128, 1), (130, 3)])
 def test_a_continued_chat_recomputes_at_most_a_block_beyond_what_is_new(model, length, reply_length):
     name, driver = model
