@@ -44,12 +44,20 @@ WORKLOADS = {
 
 
 @contextlib.contextmanager
-def serving(shape: str, kvd: Path, max_seqs: int) -> Iterator[str]:
+def serving(shape: str, kvd: Path, max_seqs: int) -> Iterator[ServerProcess]:
     with tempfile.TemporaryDirectory() as folder:
         flags = f"--load-format dummy --skip-tokenizer-init --max-model-len 32768 --max-num-seqs {max_seqs}"
         with ServerProcess([str(shapes.write(shape, folder)), *flags.split(), "--kvd", str(kvd)]) as server:
-            yield server.url
+            yield server
             print(*(line for line in server.log.splitlines() if "was compiled after the start" in line), sep="\n")
+
+
+def wait_until_pinned(server: ServerProcess) -> None:
+    """Until then, pinning kvd's pool holds up the engine's launches."""
+    deadline_s = time.monotonic() + 120
+    while "ready for copies at full speed" not in server.log:
+        assert time.monotonic() < deadline_s, server.log
+        time.sleep(0.2)
 
 
 async def saturate(url: str, load: Workload) -> None:
@@ -97,12 +105,13 @@ def main() -> None:
     parts = parser.parse_args().parts
     with daemon("--ram", "32G") as kvd:
         if loads := [WORKLOADS[part] for part in parts if part in WORKLOADS]:
-            with serving(EXPERTS_SHAPE, kvd, AT_ONCE) as url:
+            with serving(EXPERTS_SHAPE, kvd, AT_ONCE) as server:
                 for load in loads:
-                    uvloop.run(saturate(url, load))
+                    uvloop.run(saturate(server.url, load))
         if "gap" in parts:
-            with serving(DENSE_SHAPE, kvd, 8) as url:
-                uvloop.run(gap(url))
+            with serving(DENSE_SHAPE, kvd, 8) as server:
+                wait_until_pinned(server)
+                uvloop.run(gap(server.url))
 
 
 if __name__ == "__main__":

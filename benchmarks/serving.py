@@ -268,8 +268,8 @@ async def tiers(model: Path, kvd: Path, disk: Path, flags: argparse.Namespace, f
 async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) -> None:
     prompt = text(PROMPT_TOKENS)
     code = "import json; from benchmarks.serving import ceilings; print(json.dumps(ceilings()))"
-    figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
     if "restart" in parts:
+        figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
         async with server(model, kvd, figures) as endpoint:
             cold = await endpoint.complete(prompt, 48)
     async with server(model, kvd, figures) as endpoint:
@@ -309,9 +309,11 @@ def main() -> None:
     figures: Figures = {}
     with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
         try:
-            if parts := [part for part in arguments.parts if part != "tiers"]:
-                with daemon("--ram", "32G" if "chats" in parts else "12G") as kvd:
-                    asyncio.run(measure(parts, shapes.write(SHAPE, f"{folder}/model"), kvd, figures))
+            # A restarted engine would still be pinning the pool that `chats` needs.
+            for ram, sharing in (("12G", ["restart", "neighbours"]), ("32G", ["chats"])):
+                if parts := [part for part in arguments.parts if part in sharing]:
+                    with daemon("--ram", ram) as kvd:
+                        asyncio.run(measure(parts, shapes.write(SHAPE, f"{folder}/model"), kvd, figures))
             if "tiers" in arguments.parts:
                 model = arguments.model or shapes.write(SHAPE, f"{folder}/model", arguments.layers)
                 with daemon("--ram", "4G", "--disk", f"{folder}/disk", "--disk-size", "32G") as kvd:

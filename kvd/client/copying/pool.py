@@ -96,10 +96,11 @@ class Pool:
 
     def _keep_pinned(self, pieces: list[tuple[int, int]]) -> None:
         self._pinner.enter_thread()
-        missing = pieces
+        missing, started_s = pieces, time.monotonic()
         for _ in range(PIN_ATTEMPTS):
             missing = self._pin(missing)
             if not missing:
+                _log.info("kvd's pool is ready for copies at full speed, after %.1f s", time.monotonic() - started_s)
                 self.pinned.set()
             if not missing or self._closing.wait(PIN_RETRY_S):
                 break
