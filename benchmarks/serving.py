@@ -267,8 +267,8 @@ async def tiers(model: Path, kvd: Path, disk: Path, flags: argparse.Namespace, f
 
 async def measure(parts: list[str], model: Path, kvd: Path, figures: Figures) -> None:
     prompt = text(PROMPT_TOKENS)
-    code = "import json; from benchmarks.serving import ceilings; print(json.dumps(ceilings()))"
     if "restart" in parts:
+        code = "import json; from benchmarks.serving import ceilings; print(json.dumps(ceilings()))"
         figures |= json.loads(subprocess.check_output([sys.executable, "-c", code]))
         async with server(model, kvd, figures) as endpoint:
             cold = await endpoint.complete(prompt, 48)
@@ -318,7 +318,7 @@ def main() -> None:
                 model = arguments.model or shapes.write(SHAPE, f"{folder}/model", arguments.layers)
                 with daemon("--ram", "4G", "--disk", f"{folder}/disk", "--disk-size", "32G") as kvd:
                     asyncio.run(tiers(model, kvd, Path(folder, "disk"), arguments, figures))
-                figures.setdefault("gpu", gpu_name())
+            figures.setdefault("gpu", gpu_name())
         finally:
             print(json.dumps(figures, indent=1))
     if arguments.json:

@@ -18,10 +18,10 @@ _LAYER = re.compile(r"(.*?\.layers)\.(\d{1,9})\.")
 class LayerPrefetcher:
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, "prefetch")
-        self._unasked: dict[tuple[str, int] | None, list[Entry]] = {}
+        self._unasked: dict[tuple[str, int], list[Entry]] = {}
         for name, entry in entries.items():
-            if entry.dtype in DTYPES:
-                self._unasked.setdefault(_layer_of(name), []).append(entry)
+            if (layer := _layer_of(name)) and entry.dtype in DTYPES:
+                self._unasked.setdefault(layer, []).append(entry)
 
     def note_read(self, name: str) -> None:
         if layer := _layer_of(name):
