@@ -1,7 +1,9 @@
-"""SmolLM2 on the CPU, with its hits in a Redis server behind a throttled link. It needs redis-server or valkey-server.
+"""The first token of a hit in a Redis server behind a throttled link. It needs redis-server or valkey-server.
 
     python -m benchmarks.slow_link [--lengths 256,1024,2048] [--rates 4,1000,32] [--repeats 4]
+    python -m benchmarks.slow_link --shape Qwen3.5-27B-W4A16 --lengths 1024,8192 --rates 200,inf
 
+The model is SmolLM2 on the CPU, or else a shape with random weights, of which the GPU must hold three.
 Three engines take turns: one that chooses, one with --always-load-hits, and one without kvd. Two requests at each rate
 are shown by themselves: the first after the link has changed, and the first after kvd's start. Last, the link
 stalls half way through a load.
@@ -20,6 +22,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import shapes
 from benchmarks.serving import wait_for_engines
 from inferd.bench.client import Endpoint, Timing
 from inferd.bench.first_token import push_below_ram
@@ -31,7 +34,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REPLY_TOKENS = 4
 PAUSE_S = 1.0
 """Before each request, so that none competes with the last one's stores."""
-_PIECE_BYTES = 64 << 10
+_CPU_FLAGS = "--device cpu --kv-cache-memory-bytes 256M"
+_GPU_FLAGS = "--load-format dummy --skip-tokenizer-init --max-model-len 32768 --kv-cache-memory-bytes 4G"
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 64 << 10, 1 << 20
 _BURST_S = 0.002
 
 
@@ -57,12 +62,15 @@ class Link:
 
     def _carry(self, source: socket.socket, sink: socket.socket, is_throttled: bool) -> None:
         with source, contextlib.suppress(OSError):
-            while data := source.recv(_PIECE_BYTES):
+            while data := source.recv(self._piece_bytes()):
                 if is_throttled:
                     self._wait_for(len(data))
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
+
+    def _piece_bytes(self) -> int:
+        return int(min(max(_BURST_S * self.bytes_per_s, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES))
 
     def _wait_for(self, size_bytes: int) -> None:
         self.flowing.wait()
@@ -76,7 +84,7 @@ class Link:
 class Bench:
     def __init__(self, link: Link, kvd: DaemonProcess, engines: dict[str, Endpoint]) -> None:
         self._link, self._kvd, self._engines = link, kvd, engines
-        self._replies: dict[int, set[str]] = {}
+        self._replies: dict[int, set[tuple[str | int, ...]]] = {}
 
     async def ask(
         self,
@@ -102,7 +110,7 @@ class Bench:
             asyncio.get_running_loop().call_later(stall_after_s, link.flowing.clear)
         timing = await endpoint.complete(random.Random(tokens).choices(range(100, 40_000), k=tokens), REPLY_TOKENS)
         link.flowing.set()
-        self._replies.setdefault(tokens, set()).add(timing.text)
+        self._replies.setdefault(tokens, set()).add((timing.text, *timing.tokens))
         return timing
 
     async def run(self, lengths: list[int], rates: list[float], repeats: int) -> None:
@@ -142,25 +150,31 @@ def _print_row(rate: float, tokens: int, others_s: list[float], chosen: list[Tim
 
 
 @contextlib.contextmanager
-def _servers() -> Iterator[tuple[Link, DaemonProcess, dict[str, str]]]:
+def _servers(shape: str | None) -> Iterator[tuple[Link, DaemonProcess, dict[str, str]]]:
     with contextlib.ExitStack() as stack:
-        redis = Server(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        redis = Server(folder / "redis")
         stack.callback(redis.close)
         link = Link(redis.port)
         remote = ["--remote", f"redis://127.0.0.1:{link.port}", "--remote-compression", "none"]
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")), "kvd")
-        kvd = stack.enter_context(DaemonProcess(directory, *remote, ram="512M"))
+        kvd = stack.enter_context(DaemonProcess(directory, *remote, ram="4G" if shape else "512M"))
         engines = {
             "choosing": ["--kvd", str(directory)],
             "always": ["--kvd", str(directory), "--always-load-hits"],
             "without": ["--kv-offloading-size", "0"],
         }
-        common = [MODEL, "--device", "cpu", "--kv-cache-memory-bytes", "256M", "--max-num-seqs", "4"]
-        yield link, kvd, {name: stack.enter_context(ServerProcess(common + own)).url for name, own in engines.items()}
+        common = (
+            [str(shapes.write(shape, folder / "model")), *_GPU_FLAGS.split()] if shape else [MODEL, *_CPU_FLAGS.split()]
+        )
+        servers = {name: ServerProcess([*common, *own, "--max-num-seqs", "8"]) for name, own in engines.items()}
+        for server in servers.values():
+            stack.callback(server.stop)
+        yield link, kvd, {name: server.wait_ready().url for name, server in servers.items()}
 
 
-async def _measure(lengths: list[int], rates: list[float], repeats: int) -> None:
-    with _servers() as (link, kvd, urls):
+async def _measure(shape: str | None, lengths: list[int], rates: list[float], repeats: int) -> None:
+    with _servers(shape) as (link, kvd, urls):
         async with contextlib.AsyncExitStack() as stack:
             engines = {name: await stack.enter_async_context(Endpoint(url)) for name, url in urls.items()}
             await Bench(link, kvd, engines).run(lengths, rates, repeats)
@@ -168,11 +182,13 @@ async def _measure(lengths: list[int], rates: list[float], repeats: int) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=shapes.SHAPES)
     parser.add_argument("--lengths", default="256,1024,2048", help="in tokens, ascending")
     parser.add_argument("--rates", default="4,1000,32", help="in MB/s; loading should pay at the last")
     parser.add_argument("--repeats", type=int, default=4)
     flags = parser.parse_args()
-    asyncio.run(_measure([*map(int, flags.lengths.split(","))], [*map(float, flags.rates.split(","))], flags.repeats))
+    lengths, rates = [*map(int, flags.lengths.split(","))], [*map(float, flags.rates.split(","))]
+    asyncio.run(_measure(flags.shape, lengths, rates, flags.repeats))
 
 
 if __name__ == "__main__":
