@@ -149,4 +149,5 @@ def test_the_max_age_empties_every_tier(machine):
     machine.daemon.command += ["--max-age", "2s"]
     machine.daemon.start()
     wait_until(lambda: machine.server.client.dbsize() == 0 and not where_readable(machine))
+    wait_until(lambda: machine.counter("expired_objects") >= 18)  # They are counted when the erasure is durable.
     assert machine.counter("expired_objects") == 18
