@@ -355,6 +355,8 @@ class Machine:
                     self._promotions.speedometers[self.levels.index(level)].gauged(event.bytes_per_s, self.now_s)
                 case events.Read():
                     self._promotions.arrived(event, self.now_s)
+                case events.Progressed():
+                    self._promotions.progressed(event)
                 case events.Stalled():
                     self._promotions.stalled(event.ticket)
                 case _:

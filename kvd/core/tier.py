@@ -28,6 +28,13 @@ class Read(NamedTuple):
     header: Header | None  # None is a miss; the tier has dropped and counted a bad copy
 
 
+class Progressed(NamedTuple):
+    """So many more bytes of a large object have arrived. Its `Read` follows."""
+
+    ticket: int
+    size_bytes: int
+
+
 class Stalled(NamedTuple):
     """A read is overdue, so nobody should wait for it. The buffers stay the tier's until its `Read` follows."""
 
@@ -68,7 +75,7 @@ class Gauged(NamedTuple):
     bytes_per_s: float
 
 
-Event = Located | Read | Stalled | Written | Synced | Erased | Scrubbed | Lost | Gauged
+Event = Located | Read | Progressed | Stalled | Written | Synced | Erased | Scrubbed | Lost | Gauged
 
 
 class Tier(Protocol):

@@ -71,7 +71,7 @@ class TierSpeed(msgspec.Struct, frozen=True):
     tier: int
     bytes_per_s: float = 0.0  # at the objects' size in RAM; 0 until one has been read
     latency_s: float = 0.0  # of asking it what it has
-    backlog_bytes: int = 0  # of the reads under way
+    backlog_bytes: int = 0  # what the reads under way still lack
     age_s: float | None = None  # since it last delivered an object
 
 

@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
@@ -96,7 +96,11 @@ def verified(head: Head, group: GroupInfo, buffers: Sequence[memoryview]) -> Hea
 
 
 def read_verified(
-    head: Head, group: GroupInfo, buffers: Sequence[memoryview], reads: Iterable[tuple[tuple[int, int], Steps[None]]]
+    head: Head,
+    group: GroupInfo,
+    buffers: Sequence[memoryview],
+    reads: Iterable[tuple[tuple[int, int], Steps[None]]],
+    progressed: Callable[[int], None],
 ) -> Steps[Header]:
     """Like `verified`, after `reads` have each filled a span of the buffers. One is checked while others are read."""
     header, sums = msgspec.structs.replace(head.header, group=group), []
@@ -108,6 +112,7 @@ def read_verified(
         yield from read
         pieces = window(buffers, start, min(stop, group.object_bytes))
         sums.append(stretch_sums(header.key, header.generation, group.parts, part_bytes, start, pieces))
+        progressed(stop - start)
 
     yield from side_by_side([checked(*span, read) for span, read in reads])
     if np.sum(sums, axis=0, dtype=np.uint64).tobytes() != header.checksums:

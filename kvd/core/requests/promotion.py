@@ -10,7 +10,7 @@ from kvd.core.forgetting.bans import Bans
 from kvd.core.ram.store import ALGORITHM, RamStore
 from kvd.core.requests.sessions import Call, Session, SessionGroup
 from kvd.core.requests.speed import Speedometer
-from kvd.core.tier import Read
+from kvd.core.tier import Progressed, Read
 from kvd.core.write_behind import WriteBehind
 from kvd.protocol import TIER_NAMES
 from shm.headers import Header, stored_at_s
@@ -120,6 +120,9 @@ class Promotions:
         header, pages = self._store.view(promotion.row)
         self.speedometers[promotion.level].began(ticket, header.group.object_bytes, now_s)
         self._levels[promotion.level].tier.read(ticket, header.group, header.key, pages)
+
+    def progressed(self, event: Progressed) -> None:
+        self.speedometers[self._by_ticket[event.ticket].level].progressed(event.ticket, event.size_bytes)
 
     def stalled(self, ticket: int) -> None:
         self._answer(self._by_ticket[ticket], -1)

@@ -65,7 +65,9 @@ def write(
         yield from side_by_side(tasks[start : start + SIDE_BY_SIDE])
 
 
-def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryview]) -> Steps[Header]:
+def read(
+    place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryview], progressed: Callable[[int], None]
+) -> Steps[Header]:
     page = _head_pages(group)
     head_buffer = page_buffer(page)
     # An object of this length is not compressed, so one call can read its head and its bytes.
@@ -86,11 +88,11 @@ def read(place: Place, group: GroupInfo, key: bytes, buffers: Sequence[memoryvie
         tasks = _tasks(place, place.files.read, page, buffers)
     else:
         raise Damaged("it does not fill its extents")
-    return (yield from stored.read_verified(head, group, buffers, zip(spans, tasks, strict=True)))
+    return (yield from stored.read_verified(head, group, buffers, zip(spans, tasks, strict=True), progressed))
 
 
 def scrub(place: Place, group: GroupInfo, key: bytes) -> Steps[Header]:
-    return (yield from read(place, group, key, [page_buffer(group.pages)]))
+    return (yield from read(place, group, key, [page_buffer(group.pages)], lambda _: None))
 
 
 def read_group(place: Place, key: bytes) -> GroupInfo:

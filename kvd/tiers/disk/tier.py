@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kvd.core.catalog import VISIBLE, Catalog
-from kvd.core.tier import Event, Lost, Read, Scrubbed, Stalled, Synced, Written
+from kvd.core.tier import Event, Lost, Progressed, Read, Scrubbed, Stalled, Synced, Written
 from kvd.errors import KvdError
 from kvd.protocol import DISK, TIER_NAMES, TierStatus
 from kvd.scope import Scope
@@ -67,7 +67,7 @@ class DiskTier:
         self.holdings = Holdings(capacity_bytes)
         self.drives, self._catalog = self.holdings.drives, self.holdings.catalog
         self.catalog: Catalog | None = self._catalog
-        self._events: list[Event] = []
+        self._events: deque[Event] = deque()  # Workers append their reads' progress.
         self._writes = Writes(self.holdings, compress, self._events.append)
         self._erasures = Erasures(self.holdings, self._writes, self._events.append)
         self._gauge = Gauge(self.holdings, self._events.append)
@@ -93,7 +93,10 @@ class DiskTier:
                 drive.counters["disk_read_bytes"] += group.object_bytes
             self._events.append(Read(ticket, result if good else None))
 
-        steps = objects.read(self.holdings.hold(row), group, key, buffers)
+        def progressed(size_bytes: int) -> None:
+            self._events.append(Progressed(ticket, size_bytes))
+
+        steps = objects.read(self.holdings.hold(row), group, key, buffers, progressed)
         drive.workers.submit(Lane.READ, Job(steps, done, lambda: self._events.append(Stalled(ticket))))
 
     def can_write(self) -> bool:
@@ -175,9 +178,7 @@ class DiskTier:
             drive.keep_up(partial(self.holdings.forget_drive, drive))
         if self._writes.idle:
             self._gauge.advance()
-        events = self._events.copy()
-        self._events.clear()
-        return events
+        return [self._events.popleft() for _ in range(len(self._events))]
 
     def status(self) -> list[TierStatus]:
         return [

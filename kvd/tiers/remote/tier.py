@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -72,7 +72,7 @@ class RemoteTier:
         self._writes: dict[int, Header] = {}  # by ticket
         self._write_bytes = 0
         self._now_s, self._resting_until_s = 0.0, -math.inf
-        self._events: list[Event] = []
+        self._events: deque[Event] = deque()  # Workers append their reads' progress.
         self._counters = Counter({f"remote_{name}": 0 for name in _COUNTERS})
         self._lifetime = Lifetime(max_age_s)
         sweeper = Workers("remote-sweep", {Lane.QUICK: 1}, _STALL_TIMEOUTS * timeout_s, wake)
@@ -142,7 +142,7 @@ class RemoteTier:
     def poll(self, now_s: float) -> list[Event]:
         self._now_s, was_stalled = now_s, self._workers.stalled
         for reads in _batches(self._wanted):
-            reading = values.read(self._servers, reads, self._lifetime)
+            reading = values.read(self._servers, reads, self._lifetime, self._events.append)
             overdue = partial(self._give_up_on, reads)
             self._workers.submit(Lane.READ, Job(reading, partial(self._end_reads, reads), overdue))
         for writes in _batches(self._offered):
@@ -164,9 +164,7 @@ class RemoteTier:
                 self._counters["remote_timeouts"] += 1
                 self._resting_until_s = now_s + _REST_S
                 self._end_search(ticket)
-        events = self._events.copy()
-        self._events.clear()
-        return events
+        return [self._events.popleft() for _ in range(len(self._events))]
 
     def status(self) -> list[TierStatus]:
         """The figures are the whole server's."""

@@ -6,11 +6,12 @@ are written before it, so a reader finds one writer's whole object or none, howe
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from kvd.core.tier import Progressed
 from kvd.tiers import planes, stored
 from kvd.tiers.remote.servers import Command, Servers
 from kvd.tiers.stored import BadSource, Damaged, window
@@ -83,12 +84,14 @@ def find(servers: Servers, keys: bytes, present: np.ndarray) -> Steps[None]:
         present[start:stop] = [reply == 1 for reply in replies]
 
 
-def read(servers: Servers, batch: Sequence[Wanted], lifetime: Lifetime) -> Steps[list[Header | Exception]]:
+def read(
+    servers: Servers, batch: Sequence[Wanted], lifetime: Lifetime, report: Callable[[Progressed], None]
+) -> Steps[list[Header | Exception]]:
     values = yield from _get(servers, [name(wanted.key) for wanted in batch], lifetime)
     results: list[Header | Exception] = []
     for wanted, value in zip(batch, values, strict=True):
         try:
-            results.append((yield from _read_one(servers, wanted, value, lifetime)))
+            results.append((yield from _read_one(servers, wanted, value, lifetime, report)))
         except Exception as error:
             results.append(error.with_traceback(None))
     return results
@@ -135,7 +138,18 @@ def drop(servers: Servers, bad: Sequence[tuple[bytes, int]]) -> Steps[None]:
             yield from _unlink(servers, [name(key), *frame_names(header)])
 
 
-def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None, lifetime: Lifetime) -> Steps[Header]:
+def _read_one(
+    servers: Servers,
+    wanted: Wanted,
+    value: bytes | Exception | None,
+    lifetime: Lifetime,
+    report: Callable[[Progressed], None],
+) -> Steps[Header]:
+    def read_frame(frame_name: bytes, span: tuple[int, int]) -> Steps[None]:
+        [frame] = yield from _get(servers, [frame_name], lifetime)
+        _unframe(_content(frame), window(wanted.buffers, *span), head.compressed)
+        report(Progressed(wanted.ticket, span[1] - span[0]))
+
     if value is None:
         raise Gone
     try:
@@ -149,19 +163,11 @@ def _read_one(servers: Servers, wanted: Wanted, value: bytes | Exception | None,
             raise Damaged("it has the wrong size")
         spans, names = stored.frame_spans(wanted.group), frame_names(head.header)
         _unframe(first[head_bytes:], window(wanted.buffers, *spans[0]), head.compressed)
-        tail = zip(names, (window(wanted.buffers, *span) for span in spans[1:]), strict=True)
-        yield from side_by_side([_read_frame(servers, *frame, head.compressed, lifetime) for frame in tail])
+        yield from side_by_side([read_frame(*frame) for frame in zip(names, spans[1:], strict=True)])
         return stored.verified(head, wanted.group, wanted.buffers)
     except (Damaged, Gone):
         yield from drop(servers, [(wanted.key, head.header.generation)])
         raise
-
-
-def _read_frame(
-    servers: Servers, frame_name: bytes, pieces: list[memoryview], compressed: bool, lifetime: Lifetime
-) -> Steps[None]:
-    [frame] = yield from _get(servers, [frame_name], lifetime)
-    _unframe(_content(frame), pieces, compressed)
 
 
 def _write_tail(

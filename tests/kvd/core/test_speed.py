@@ -23,11 +23,39 @@ def burst(meter, now_s, objects, bytes_per_s, threads=1, size_bytes=4 * MB, late
     return rates
 
 
-@pytest.mark.parametrize("threads", [1, 4])
+@pytest.mark.parametrize("threads", [1, 4, 8])
 def test_overlapping_reads_give_the_whole_tiers_rate_and_never_shake_a_right_one(threads):
     meter = Speedometer(DISK)
     assert burst(meter, 0, 16, 100 * MB, threads)[-1] == pytest.approx(100 * MB)
     assert burst(meter, 9, 16, 100 * MB, threads) == pytest.approx([100 * MB] * 16)
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_a_snapshot_neither_hides_its_share_of_the_tier_nor_counts_at_once_when_it_ends(arrives):
+    meter = Speedometer(DISK)
+    meter.gauged(200 * MB, 0)
+    meter.began(-1, 160 * MB, 0)
+    for block in range(20):
+        meter.began(block, 4 * MB, block / 10)
+        if block < 10:
+            meter.progressed(-1, 16 * MB)
+        if block == 10:
+            meter.ended(-1, arrives, 1)
+        if block >= 10:
+            burst(meter, block / 10, 4, 200 * MB)
+        meter.ended(block, True, (block + 1) / 10)
+        assert meter.report(2).bytes_per_s == pytest.approx(200 * MB)
+    assert meter.report(2).backlog_bytes == 0
+
+
+def test_a_tier_that_is_never_idle_is_still_seen_to_turn_fast():
+    meter = Speedometer(DISK)
+    meter.began(-1, MB, 0)
+    for now_s in range(32):
+        rates = burst(meter, now_s, 25 if now_s < 25 else 100, (100 if now_s < 25 else 400) * MB)
+        meter.began(-2 - now_s, MB, now_s + 1)
+        meter.ended(-1 - now_s, False, now_s + 1)
+    assert rates[-1] == pytest.approx(400 * MB)
 
 
 def test_one_read_shows_that_a_tier_has_turned_slow_or_fast():

@@ -48,6 +48,13 @@ def test_objects_of_any_size_come_back_after_a_restart_with_either_setting(tmp_p
         assert driver.scrub() == (len(objects), 0)
 
 
+@pytest.mark.parametrize("compression", ["none", "zstd"])
+def test_a_large_read_reports_its_pieces_as_they_arrive(tmp_path, compression):
+    with disk(tmp_path, size_bytes=64 * MIB, compression=compression) as driver:
+        assert driver.write([item := make_object(make_group(33 * MIB))]) == {"stored"} and all(driver.read([item]))
+        assert list(driver.progress_bytes.values()) == [33 * MIB]
+
+
 def test_an_object_may_lie_in_many_holes_and_in_several_files(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "FILE_BYTES", MIB)
     chats = [make_object(KV, chat) for chat in range(62)]

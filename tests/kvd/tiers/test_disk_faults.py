@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from kvd.core.tier import Gauged, Lost, Read, Stalled, Written
+from kvd.core.tier import Gauged, Lost, Progressed, Read, Stalled, Written
 from kvd.settings import Disk
 from kvd.tiers.disk import files, index
 from tests.support.daemon.simulated_disk import SimulatedDisk
@@ -209,7 +209,9 @@ def test_seeded_faults_and_kills_never_give_a_wrong_byte_or_lose_a_ticket():
                 for event in tier.poll(now_s):
                     if isinstance(event, Lost | Gauged):
                         continue
-                    buffers = waiting[event.ticket] if isinstance(event, Stalled) else waiting.pop(event.ticket)
+                    buffers = (
+                        waiting[event.ticket] if isinstance(event, Progressed | Stalled) else waiting.pop(event.ticket)
+                    )
                     assert not isinstance(event, Written) or event.outcome != "corrupt"
                     if isinstance(event, Read) and (header := event.header):
                         assert Object(header, buffers).content == written[header.key, header.generation].content

@@ -124,7 +124,7 @@ def test_fuzzed_indexes_with_right_crcs_open_and_serve_only_right_bytes():
             simulated.tier.read(0, item.header.group, item.header.key, buffers)
             while simulated.step():
                 pass
-            [event] = simulated.tier.poll(0)
+            *_, event = simulated.tier.poll(0)
             assert event.header is None or Object(event.header, buffers).content == item.content
             hits += event.header is not None
         simulated.tier.write(1, *make_object(make_group(1000_000)))  # which has to rank them, and evict

@@ -53,6 +53,12 @@ def test_objects_of_any_size_pass_from_one_daemon_to_another(server, compression
     assert server.client.info("stats")["total_reads_processed"] < len(objects) * 2, "commands are pipelined"
 
 
+def test_a_large_read_reports_its_later_frames_as_they_arrive(server):
+    with connected(server.url) as driver:
+        assert driver.write([item := make_object(LARGE)]) == {"stored"} and all(driver.read([item]))
+        assert list(driver.progress_bytes.values()) == [LARGE.object_bytes - 4 * MIB]
+
+
 def test_a_known_generation_is_not_sent_and_another_replaces_it_whole(server):
     old, new = make_object(LARGE, generation=1), make_object(LARGE, generation=2)
     with connected(server.url) as driver:

@@ -4,12 +4,13 @@ import hashlib
 import itertools
 import threading
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from kvd.core.catalog import as_keys
-from kvd.core.tier import Gauged, Lost, Stalled
+from kvd.core.tier import Gauged, Lost, Progressed, Stalled
 from kvd.scope import Scope
 from kvd.settings import Settings
 from kvd.tiers import open_tiers
@@ -71,6 +72,7 @@ class Driver:
         [self.tier] = open_tiers(Settings(**settings), self._woken.set)
         self._tickets = itertools.count()
         self.events, self.stalled, self.rates = {}, set(), []
+        self.progress_bytes = Counter()
 
     def __enter__(self):
         return self
@@ -90,6 +92,8 @@ class Driver:
                 assert event.ticket not in self.events, "a ticket has one final event"
                 if isinstance(event, Stalled):
                     self.stalled.add(event.ticket)
+                elif isinstance(event, Progressed):
+                    self.progress_bytes[event.ticket] += event.size_bytes
                 else:
                     self.events[event.ticket] = event
             if condition():

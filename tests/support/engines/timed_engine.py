@@ -5,7 +5,7 @@ The sizes and rates are those of Qwen3.5-27B on an H100. The tier is measured by
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from random import Random
 
@@ -31,6 +31,8 @@ from inferd.engine.scheduling.transfers import Transfers
 from inferd.models.cache_groups import AttentionGroup, StateGroup
 from kvd.core.requests.speed import Speedometer
 from kvd.protocol import DISK, KEY_BYTES, RAM, REMOTE
+from kvd.tiers.stored import FRAME_BYTES
+from kvd.tiers.workers import SIDE_BY_SIDE
 
 PAGED, STATE = AttentionGroup("attention", 1, 1, 1, 16, 1.0), StateGroup("state", 1, 1, 1, 16, 16, 4)
 DRAFTS = AttentionGroup("mtp", 1, 1, 1, 16, 1.0, drafts=True)
@@ -60,7 +62,7 @@ class _Reader:
 
 
 class TimedKvd:
-    """The tier reads one object after another. Set `bytes_per_s` and `latency_s` at any time."""
+    """Four reads share the tier, and a snapshot has four shares. Set `bytes_per_s` and `latency_s` at any time."""
 
     def __init__(self, groups, tier, bytes_per_s, ram_bytes):
         self.tier, self.bytes_per_s, self.latency_s, self.ram_bytes = tier, bytes_per_s, 0.001, ram_bytes
@@ -69,7 +71,7 @@ class TimedKvd:
         self.read_bytes = self.urgent_stores = 0
         self._sizes = [OBJECT_BYTES[group] for group in groups]
         self._meter, self._tickets = Speedometer(tier), itertools.count()
-        self._queue, self._credit_bytes = {}, 0.0
+        self._queue, self._arrived_bytes = {}, Counter()
         self._lookups, self._matches, self._readers, self._answers = [], {}, {}, []
         self._tell_speeds()
 
@@ -118,11 +120,25 @@ class TimedKvd:
         self._speeds, self._speeds_at_s = [self._meter.report(self.now_s)], self.now_s
 
     def _read(self):
-        self._credit_bytes = self._credit_bytes + self.bytes_per_s * TICK_S if self._queue else 0
-        while self._queue and self._credit_bytes >= (size := self._sizes[(name := next(iter(self._queue)))[0]]):
-            self._credit_bytes -= size
-            self.read_bytes += size
+        credit_bytes = self.bytes_per_s * TICK_S
+        while self._queue and credit_bytes >= 1:
+            sizes = {name: self._sizes[name[0]] for name in itertools.islice(self._queue, 4)}
+            streams = {name: SIDE_BY_SIDE if size > FRAME_BYTES else 1 for name, size in sizes.items()}
+            left = ((sizes[name] - self._arrived_bytes[name]) / count for name, count in streams.items())
+            each_bytes = math.ceil(min(credit_bytes / sum(streams.values()), *left))
+            for name, count in streams.items():
+                credit_bytes -= count * each_bytes
+                self._receive(name, count * each_bytes)
+
+    def _receive(self, name, size_bytes):
+        frames = self._arrived_bytes[name] // FRAME_BYTES
+        self._arrived_bytes[name] += size_bytes
+        if self._arrived_bytes[name] < self._sizes[name[0]]:
+            self._meter.progressed(self._queue[name], (self._arrived_bytes[name] // FRAME_BYTES - frames) * FRAME_BYTES)
+        else:
+            self.read_bytes += self._sizes[name[0]]
             self.objects[name] = RAM
+            del self._arrived_bytes[name]
             self._meter.ended(self._queue.pop(name), True, self.now_s)
 
     def _answer_lookups(self):
@@ -140,7 +156,7 @@ class TimedKvd:
 
     def _advance(self, reader):
         is_load = isinstance(reader.command, Load)
-        if arrived := list(itertools.takewhile(lambda name: self.objects[name] == RAM, reader.missing)):
+        if arrived := [name for name in reader.missing if self.objects[name] == RAM]:
             self._tell_speeds()
         for name in arrived:
             del reader.missing[name]
@@ -157,7 +173,9 @@ class TimedKvd:
         for name in reader.missing:
             if window_bytes <= 0:
                 break
-            window_bytes -= self._sizes[name[0]]
+            size_bytes = self._sizes[name[0]]
+            # A load's snapshot is one of three windows.
+            window_bytes -= window_bytes / 3 if is_load and size_bytes > FRAME_BYTES else size_bytes
             if name not in self._queue and self.objects[name] != RAM:
                 self._queue[name] = next(self._tickets)
                 self._meter.began(self._queue[name], self._sizes[name[0]], self.now_s)

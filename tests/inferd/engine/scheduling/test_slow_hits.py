@@ -48,6 +48,16 @@ def test_the_first_token_is_as_early_as_with_the_better_way(model, tier, bytes_p
         engine.wait(0.3)
 
 
+@pytest.mark.parametrize("tokens", [2048, 4096, 8192])
+@pytest.mark.parametrize("gain", [0.7, 0.9, 1.1, 1.3, 2])
+def test_a_snapshot_among_the_blocks_does_not_mislead_where_the_two_ways_are_close(tokens, gain):
+    bytes_per_s = GB * (loaded_s("hybrid", tokens, GB) - 0.028) / (recomputed_s("hybrid", tokens) / gain - 0.028)
+    engine = acquainted("hybrid", bytes_per_s)
+    for _ in range(3):
+        assert engine.ask(engine.stored(tokens)).first_token_s <= 1.05 * better_s("hybrid", tokens, bytes_per_s)
+        engine.wait(0.6)
+
+
 @pytest.mark.parametrize("bytes_per_s", [0, 0.01 * GB, 3 * GB])
 def test_a_tier_that_was_never_read_costs_the_first_request_no_more(bytes_per_s):
     engine = TimedEngine(MODELS["hybrid"], bytes_per_s)
