@@ -9,13 +9,14 @@ from typing import Any
 from kvd.core.tier import Gauged
 from kvd.tiers.remote import values
 from kvd.tiers.remote.servers import Servers
-from kvd.tiers.workers import Job, Lane, Steps, Workers
+from kvd.tiers.workers import SIDE_BY_SIDE, Job, Lane, Steps, Workers, side_by_side
 
 _RETRY_S = 1.0
 _SCAN_STEPS = 2
-_FIRST_BYTES, _PIECE_BYTES, _MOST_BYTES = 32 << 10, 512 << 10, 32 << 20
+_FIRST_BYTES, _MOST_BYTES = 32 << 10, 128 << 20
+_PIECE_BYTES, _PIPELINE_BYTES = 512 << 10, 4 << 20
 _GROWTH = 4
-_TELLING_S = 0.01
+_TELLING_S = 0.05
 _TELLING_ROUND_TRIPS = 3
 
 
@@ -40,7 +41,10 @@ class Gauge:
 
 
 def _time_reads(servers: Servers) -> Steps[float | None]:
-    """Runs on a worker thread, and returns bytes a second. Rounds grow until one takes long enough to tell."""
+    """Runs on a worker thread, and returns bytes a second. Rounds grow until one takes long enough to tell.
+
+    They use several connections, as a load does, since one seldom fills a link.
+    """
     found = itertools.chain.from_iterable(itertools.islice(servers.scan(values.PATTERN), _SCAN_STEPS))
     if not (names := [name for name in found if values.parse_name(name)]):
         return None
@@ -48,12 +52,20 @@ def _time_reads(servers: Servers) -> Steps[float | None]:
     yield from servers.run([("EXISTS", names[0])])
     latency_s, asked_bytes = time.perf_counter() - began_s, _FIRST_BYTES
     while True:
-        asked = itertools.islice(itertools.cycle(names), -(-asked_bytes // _PIECE_BYTES))
+        sizes: list[int] = []
+        pipelines = max(SIDE_BY_SIDE, asked_bytes // _PIPELINE_BYTES)
         began_s = time.perf_counter()
-        replies = yield from servers.run([("GETRANGE", name, 0, min(asked_bytes, _PIECE_BYTES) - 1) for name in asked])
+        yield from side_by_side([_read(servers, names, asked_bytes // pipelines, sizes) for _ in range(pipelines)])
         took_s = time.perf_counter() - began_s
-        if not (size_bytes := sum(len(reply) for reply in replies if isinstance(reply, bytes))):
+        if not (size_bytes := sum(sizes)):
             return None
         if took_s >= max(_TELLING_S, _TELLING_ROUND_TRIPS * latency_s) or asked_bytes >= _MOST_BYTES:
             return size_bytes / max(took_s - latency_s, took_s / 2)
         asked_bytes *= _GROWTH
+
+
+def _read(servers: Servers, names: list[bytes], size_bytes: int, sizes: list[int]) -> Steps[None]:
+    """Adds the sizes of the replies to `sizes`."""
+    asked = itertools.islice(itertools.cycle(names), -(-size_bytes // _PIECE_BYTES))
+    replies = yield from servers.run([("GETRANGE", name, 0, min(size_bytes, _PIECE_BYTES) - 1) for name in asked])
+    sizes += [len(reply) for reply in replies if isinstance(reply, bytes)]

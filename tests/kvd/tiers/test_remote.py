@@ -59,6 +59,16 @@ def test_a_large_read_reports_its_later_frames_as_they_arrive(server):
         assert list(driver.progress_bytes.values()) == [LARGE.object_bytes - 4 * MIB]
 
 
+def test_the_link_is_first_measured_on_several_connections_as_a_load_uses_it(server):
+    with connected(server.url) as writer:
+        writer.write([make_object(LARGE)])
+        writer.until(lambda: writer.rates)
+    before = server.client.info("stats")["total_connections_received"]
+    with connected(server.url) as driver:
+        driver.until(lambda: driver.rates)
+    assert server.client.info("stats")["total_connections_received"] - before > 2
+
+
 def test_a_known_generation_is_not_sent_and_another_replaces_it_whole(server):
     old, new = make_object(LARGE, generation=1), make_object(LARGE, generation=2)
     with connected(server.url) as driver:
