@@ -358,7 +358,7 @@ class Machine:
                 case events.Progressed():
                     self._promotions.progressed(event)
                 case events.Stalled():
-                    self._promotions.stalled(event.ticket)
+                    self._promotions.stalled(event.ticket, self.now_s)
                 case _:
                     self.awaited.pop(event.ticket)(event)
         return bool(happened)

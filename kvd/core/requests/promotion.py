@@ -124,8 +124,10 @@ class Promotions:
     def progressed(self, event: Progressed) -> None:
         self.speedometers[self._by_ticket[event.ticket].level].progressed(event.ticket, event.size_bytes)
 
-    def stalled(self, ticket: int) -> None:
-        self._answer(self._by_ticket[ticket], -1)
+    def stalled(self, ticket: int, now_s: float) -> None:
+        promotion = self._by_ticket[ticket]
+        self.speedometers[promotion.level].ended(ticket, False, now_s)
+        self._answer(promotion, -1)
 
     def arrived(self, event: Read, now_s: float) -> None:
         promotion, header = self._by_ticket.pop(event.ticket), event.header

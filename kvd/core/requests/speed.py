@@ -65,14 +65,17 @@ class Speedometer:
 
     def progressed(self, ticket: int, size_bytes: int) -> None:
         """A snapshot takes its share of the tier for as long as many blocks do, so it counts piece by piece."""
-        read = self._reads[ticket]
+        if (read := self._reads.get(ticket)) is None:
+            return
         size_bytes = min(size_bytes, read.missing_bytes)
         read.missing_bytes -= size_bytes
         self._backlog_bytes -= size_bytes
         self._delivered_bytes += size_bytes
 
     def ended(self, ticket: int, arrived: bool, now_s: float) -> None:
-        read = self._reads.pop(ticket)
+        """A stalled read is ended early, or an idle tier would seem busy. Later news of it is ignored."""
+        if (read := self._reads.pop(ticket, None)) is None:
+            return
         self._backlog_bytes -= read.missing_bytes
         if not arrived:
             return

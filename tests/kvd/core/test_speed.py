@@ -58,6 +58,16 @@ def test_a_tier_that_is_never_idle_is_still_seen_to_turn_fast():
     assert rates[-1] == pytest.approx(400 * MB)
 
 
+def test_late_news_of_a_stalled_read_is_ignored():
+    meter = Speedometer(DISK)
+    meter.began(-1, 160 * MB, 0)
+    meter.ended(-1, False, 5)
+    assert burst(meter, 100, 16, 500 * MB)[-1] == pytest.approx(500 * MB)
+    meter.progressed(-1, 4 * MB)
+    meter.ended(-1, True, 101)
+    assert (meter.report(101).bytes_per_s, meter.report(101).backlog_bytes) == pytest.approx((500 * MB, 0))
+
+
 def test_one_read_shows_that_a_tier_has_turned_slow_or_fast():
     meter = Speedometer(DISK)
     for now_s, rate in enumerate([2000 * MB, 10 * MB, 2000 * MB]):

@@ -212,6 +212,7 @@ def test_a_stalled_disk_costs_one_miss_while_ram_goes_on_serving(stack, tmp_path
     assert machine.resume(prompt, 8) is None
     wait_until(lambda: machine.counter("disk_stalls"))
     assert machine.reader.lookup(prompt.chain).result(WAIT_S).fork == 0
+    assert machine.reader.speeds[0].backlog_bytes == 0
     assert machine.store(prompt, 8) == 9 and machine.resume(prompt, 8) == {RAM}
     assert machine.kvd("flush").exit_code != 0
     (tmp_path / "stalled").unlink()
