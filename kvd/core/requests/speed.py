@@ -9,7 +9,7 @@ _TICK_S = 0.001
 """The daemon's clock is read once a round, so nothing shorter can be timed."""
 _TELLING_S = 0.01
 """A quicker read was too small to fill the tier. It only shows that the tier is at least so fast."""
-_SIDE_BY_SIDE = 8
+_MOST_READS_AT_ONCE = 8
 """Up to so many reads share a tier, and those that end cannot see how far the others have come."""
 _SPAN_S = 2.0
 """A busy tier's rate is taken over between one and two such spans, since reads end in clumps."""
@@ -83,7 +83,7 @@ class Speedometer:
         if now_s != self._measured_s:
             self._clump_bytes, self._bytes_per_s_before_clump = 0, self._bytes_per_s
         self._clump_bytes += read.size_bytes
-        unseen_bytes = min(self._backlog_bytes, (_SIDE_BY_SIDE - 1) * self._clump_bytes)
+        unseen_bytes = min(self._backlog_bytes, (_MOST_READS_AT_ONCE - 1) * self._clump_bytes)
         start = min(self._older, read.began)
         bytes_per_s = max(self._bytes_per_s_before_clump, self._rate_since(start, now_s, 0))
         for mark in (start, read.began):  # The read's own time shows sooner that the tier has turned slow.

@@ -145,9 +145,9 @@ def _read_one(
     lifetime: Lifetime,
     report: Callable[[Progressed], None],
 ) -> Steps[Header]:
-    def read_frame(frame_name: bytes, span: tuple[int, int]) -> Steps[None]:
+    def read_frame(frame_name: bytes, span: tuple[int, int], compressed: bool) -> Steps[None]:
         [frame] = yield from _get(servers, [frame_name], lifetime)
-        _unframe(_content(frame), window(wanted.buffers, *span), head.compressed)
+        _unframe(_content(frame), window(wanted.buffers, *span), compressed)
         report(Progressed(wanted.ticket, span[1] - span[0]))
 
     if value is None:
@@ -163,7 +163,7 @@ def _read_one(
             raise Damaged("it has the wrong size")
         spans, names = stored.frame_spans(wanted.group), frame_names(head.header)
         _unframe(first[head_bytes:], window(wanted.buffers, *spans[0]), head.compressed)
-        yield from side_by_side([read_frame(*frame) for frame in zip(names, spans[1:], strict=True)])
+        yield from side_by_side([read_frame(*frame, head.compressed) for frame in zip(names, spans[1:], strict=True)])
         return stored.verified(head, wanted.group, wanted.buffers)
     except (Damaged, Gone):
         yield from drop(servers, [(wanted.key, head.header.generation)])

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvd.core.tier import Progressed
 from kvd.settings import Disk
 from kvd.tiers import planes, stored
 from kvd.tiers.disk import index
@@ -124,7 +125,7 @@ def test_fuzzed_indexes_with_right_crcs_open_and_serve_only_right_bytes():
             simulated.tier.read(0, item.header.group, item.header.key, buffers)
             while simulated.step():
                 pass
-            *_, event = simulated.tier.poll(0)
+            [event] = [event for event in simulated.tier.poll(0) if not isinstance(event, Progressed)]
             assert event.header is None or Object(event.header, buffers).content == item.content
             hits += event.header is not None
         simulated.tier.write(1, *make_object(make_group(1000_000)))  # which has to rank them, and evict
